@@ -1,0 +1,425 @@
+"""The settings of a run: one frozen, typed schema, and how layers of values are merged into it."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from hogwild.errors import InputError, suggest
+
+MAX_WORKERS = 512
+DEFAULT_EPOCHS = 10
+MAX_FILE_BYTES = 1 << 20
+
+Count = Annotated[int, Field(ge=1, lt=2**48)]
+Natural = Annotated[int, Field(ge=0, lt=2**48)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _gpu_list(value: Any) -> Any:
+    if isinstance(value, str):
+        parts = [part.strip() for part in value.split(",") if part.strip()]
+        return [int(part) if part.isdecimal() else part for part in parts]
+    return [value] if isinstance(value, int) else value
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Hyperparameters(Table):
+    """An optimiser's arguments. One that is not set has torch's default."""
+
+    weight_decay: NotNegative | None = None
+    """Added to the gradient; decoupled for `adamw`."""
+    momentum: NotNegative | None = None
+    """For `sgd` and `rmsprop`."""
+    dampening: Share | None = None
+    """For `sgd`."""
+    nesterov: bool | None = None
+    """For `sgd` with momentum."""
+    betas: Annotated[list[Decay], Field(min_length=2, max_length=2)] | None = None
+    """For `adam` and `adamw`."""
+    amsgrad: bool | None = None
+    """For `adam` and `adamw`."""
+    eps: Positive | None = None
+    """For all but `sgd`."""
+    alpha: Decay | None = None
+    """For `rmsprop`."""
+    centered: bool | None = None
+    """For `rmsprop`."""
+    lr_decay: NotNegative | None = None
+    """For `adagrad`."""
+    initial_accumulator_value: NotNegative | None = None
+    """For `adagrad`."""
+    args: dict[str, Any] = {}
+    """Any further keyword arguments, for another `torch.optim` class."""
+
+    def arguments(self) -> dict[str, Any]:
+        named = {name: getattr(self, name) for name in Hyperparameters.model_fields if name != "args"}
+        return {name: value for name, value in named.items() if value is not None} | self.args
+
+
+class Optim(Hyperparameters):
+    """The update."""
+
+    clip_norm: Positive | None = None
+    """Scale the whole gradient, sparse parts included, down to this norm."""
+    accumulate: Count = 1
+    """Batches per step. Their gradients are averaged by weight."""
+    max_skipped_steps: Count = 100
+    """Fail the run once a rank has skipped this many steps in a row for a gradient that is not finite."""
+
+
+class Sparse(Hyperparameters):
+    """The update of sparse tables. Without an `optimizer` of its own, it starts from [optim]."""
+
+    optimizer: str | None = None
+    """Default: the top-level `optimizer`."""
+    lr: NotNegative | None = None
+    """Default: the top-level `lr`."""
+
+
+class Schedule(Table):
+    """A factor on every learning rate, by global step."""
+
+    kind: Literal["constant", "step", "linear", "cosine", "inverse_sqrt", "plateau"] = "constant"
+    """What follows the warm-up."""
+    warmup_steps: Natural = 0
+    """Rise linearly to the full rate over this many steps."""
+    total_steps: Count | None = None
+    """Where `linear` and `cosine` end. Default: the run's length when it first started."""
+    hold: Decay = 0.0
+    """The share of the steps after the warm-up for which `linear` and `cosine` keep the full rate."""
+    final_scale: Share = 0.0
+    """The lowest factor that any decay reaches."""
+    step_size: Count | None = None
+    """Steps between the cuts of `step`. Default: one epoch."""
+    gamma: Share = 0.1
+    """The factor of each cut, for `step` and `plateau`."""
+    patience: Count = 2
+    """Evaluations in a row without a new best after which `plateau` cuts."""
+
+
+class Eval(Table):
+    """Scoring snapshots on the task's `val_data`."""
+
+    metric: str = "loss"
+    """The value that decides best, patience, target, plateau and the order of a sweep."""
+    mode: Literal["min", "max"] = "min"
+    """Default: `max` if the metric's name has `accuracy`, `auc` or `reward` as a word."""
+    every_epochs: Natural = 1
+    """0 scores only the final weights."""
+    every_steps: Count | None = None
+    """Score by steps in place of epochs."""
+    batch_size: Count | None = None
+    """Default: the top-level `batch_size`."""
+    patience: Count | None = None
+    """Stop after this many evaluations in a row without a new best."""
+    target: float | None = None
+    """Stop once the metric is at least this good."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mode_from_name(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "mode" not in values:
+            words = str(values.get("metric", "")).lower().replace("/", "_").split("_")
+            if {"accuracy", "auc", "reward"}.intersection(words):
+                return values | {"mode": "max"}
+        return values
+
+
+class Checkpoint(Table):
+    """Checkpoints to resume from. One is always written at the end."""
+
+    every_s: Positive = 300.0
+    """Seconds between checkpoints."""
+    every_steps: Count | None = None
+    """Also write one at each multiple of this step."""
+    keep: Count = 2
+    """How many to keep, beside the best."""
+
+
+class Log(Table):
+    """Metrics and terminal output."""
+
+    every_s: Positive = 1.0
+    """Seconds that a rank averages into one record."""
+    every_steps: Count | None = None
+    """Also end a record after this many of the rank's steps."""
+    tensorboard: bool = False
+    """Write TensorBoard events to `tensorboard/` (needs the `tensorboard` extra)."""
+    quiet: bool = False
+    """Print warnings and errors only."""
+
+
+class Data(Table):
+    """The order of the training data."""
+
+    shuffle: bool = True
+    """Draw a new order each epoch."""
+    shard: bool = True
+    """Stride iterable data across ranks. Switch it off if the data splits itself by `RANK`."""
+    group_by_length: bool = False
+    """Batch samples of similar length; the data set needs a `lengths` sequence."""
+    streams: dict[str, Annotated[int, Field(ge=1, le=1000)]] = {}
+    """Turns per round for each named data set. Default: 1 each."""
+
+
+class Cache(Table):
+    """The cache that serves an `EnvDataset`."""
+
+    size_mb: Positive = 1024.0
+    """The budget for all ranks and the evaluator together, in units of 2^20 bytes."""
+    loaders: Annotated[int, Field(ge=1, le=64)] = 2
+    """Processes that load environments in the background."""
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self.size_mb * 2**20)
+
+
+class Sync(Table):
+    """How ranks read and write the shared weights."""
+
+    mode: Literal["direct", "replica"] | None = None
+    """`direct` computes on the shared weights, `replica` on a copy. Default: `direct` where possible."""
+
+
+class Compute(Table):
+    """How a rank computes."""
+
+    threads: Count = 1
+    """Threads, and cores, per rank."""
+    autocast: Literal["bf16"] | None = None
+    """Run `step` under autocast. The weights stay float32."""
+    channels_last: bool = False
+    """Keep 4-dimensional weights and inputs in channels-last order."""
+    compile: bool = False
+    """Run the model through `torch.compile`."""
+
+
+class Probe(Table):
+    """Trying several seeds briefly, and starting the run from the best."""
+
+    seeds: Count = 1
+    """How many candidates, counting up from `seed`. 1 switches the probe off."""
+    share: Annotated[float, Field(gt=0, le=1)] = 0.05
+    """The share of an epoch that each trains for."""
+
+
+class Config(Table):
+    """Top-level keys. Each has the same name as its flag and its keyword of `fit`."""
+
+    workers: Annotated[int, Field(ge=0, le=MAX_WORKERS)] | None = None
+    """Ranks. 0 does everything in the calling process. Default: one per core, at most 8."""
+    gpus: Annotated[list[Natural], BeforeValidator(_gpu_list)] = []
+    """GPUs that the ranks take in turn, numbered as this process sees them. Default: the CPU."""
+    epochs: Count | None = None
+    """Passes over the data by all ranks together. Default: 10, or no limit with `max_steps`."""
+    max_steps: Count | None = None
+    """Steps by all ranks together."""
+    batch_size: Count = 32
+    """Samples per batch of one rank."""
+    optimizer: str = "adam"
+    """`sgd`, `adam`, `adamw`, `adagrad`, `rmsprop`, or the name of another `torch.optim` class."""
+    lr: NotNegative = 1e-3
+    """The learning rate."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides the initial weights, the order of the data and each step's random numbers."""
+    run_dir: str | None = None
+    """The run folder. Default: a new one under `runs/`."""
+    resume: bool = False
+    """Carry on from the newest checkpoint in `run_dir`, or start afresh if there is none."""
+    allow_change: list[str] = []
+    """Keys that a resume may change, beside workers, devices, limits and logging."""
+    init: str | None = None
+    """A run folder or weights file to start from."""
+    max_restarts: Natural = 10
+    """Replaced processes allowed within `restart_window_s`."""
+    restart_window_s: Positive = 600.0
+    """How long a restart counts against `max_restarts`."""
+    hang_timeout_s: NotNegative | None = None
+    """Replace a process that makes no progress for this long; 0 never does. Default: 600; 0 in `spawn`."""
+    task: dict[str, Any] = {}
+    """`name`, and the keyword options of the task."""
+    optim: Optim = Optim()
+    sparse: Sparse = Sparse()
+    schedule: Schedule = Schedule()
+    eval: Eval = Eval()
+    checkpoint: Checkpoint = Checkpoint()
+    log: Log = Log()
+    data: Data = Data()
+    cache: Cache = Cache()
+    sync: Sync = Sync()
+    compute: Compute = Compute()
+    probe: Probe = Probe()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(set(self.gpus)) != len(self.gpus):
+            raise ValueError(
+                f"gpus = {self.gpus} names a GPU twice. Ranks share GPUs in turn: list each once"
+            )
+        if self.gpus and self.sync.mode == "direct":
+            raise ValueError("sync.mode = 'direct' cannot run on a GPU. Remove it, or remove gpus")
+        if self.resume and self.run_dir is None:
+            raise ValueError("resume needs the folder of the run. Give it as run_dir (--run-dir)")
+        if self.schedule.kind == "inverse_sqrt" and not self.schedule.warmup_steps:
+            raise ValueError("schedule.kind = 'inverse_sqrt' decays from schedule.warmup_steps. Set it")
+        return self
+
+    def replace(self, values: Mapping[str, Any]) -> "Config":
+        """A checked copy with some values, given by dotted key, changed."""
+        return validate(_merge(self.model_dump(), nest(values)))
+
+    def stored(self) -> dict[str, Any]:
+        """What config.toml holds: all that repeats the run, and nothing that says where it went."""
+        return self.model_dump(exclude={"run_dir", "resume", "allow_change"}, exclude_none=True)
+
+
+def nest(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns dotted keys into tables, and paths and tuples into what TOML has for them."""
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        *tables, last = str(key).split(".")
+        entry = {last: plain(value)}
+        for table in reversed(tables):
+            entry = {table: entry}
+        nested = _merge(nested, entry)
+    return nested
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turns tables into dotted keys."""
+    flat = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value
+
+
+def _merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(lower)
+    for key, value in upper.items():
+        both_tables = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = _merge(merged[key], value) if both_tables else value
+    return merged
+
+
+def combine(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Merges layers of values. A later one beats an earlier one, and None restores the default."""
+    merged: dict[str, Any] = {}
+    for layer in map(nest, layers):
+        old, new = flatten(merged), flatten(layer)
+        if (
+            new.get("eval.metric", old.get("eval.metric")) != old.get("eval.metric", "loss")
+            and "eval.metric" in new
+        ):
+            merged = _merge(merged, {"eval": {"mode": None, "target": None}})  # They were the old metric's.
+        merged = _merge(merged, layer)
+    return merged
+
+
+def resolve(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Config:
+    """The config for what the user has given, on top of a task's defaults."""
+    defaults, given = nest(defaults), nest(given)
+    if given.get("max_steps") is not None:
+        defaults.pop("epochs", None)
+    if given.get("optimizer", defaults.get("optimizer")) != defaults.get("optimizer"):
+        # The task chose these for its own optimiser, and another may not even have them.
+        specific = set(Hyperparameters.model_fields) - {"weight_decay"}
+        defaults["optim"] = {k: v for k, v in defaults.get("optim", {}).items() if k not in specific}
+    config = validate(combine(defaults, given))
+    unlimited = config.epochs is None and config.max_steps is None
+    return config.replace({"epochs": DEFAULT_EPOCHS}) if unlimited else config
+
+
+def validate(values: Mapping[str, Any]) -> Config:
+    try:
+        return Config.model_validate(_without_none(values, Config))
+    except ValidationError as error:
+        raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
+
+
+def _tables(schema: type[Table]) -> dict[str, type[Table]]:
+    fields = {name: field.annotation for name, field in schema.model_fields.items()}
+    return {name: kind for name, kind in fields.items() if isinstance(kind, type) and issubclass(kind, Table)}
+
+
+def _without_none(values: Mapping[str, Any], schema: type[Table]) -> dict[str, Any]:
+    tables = _tables(schema)
+    return {
+        key: _without_none(value, tables[key]) if key in tables and isinstance(value, Mapping) else value
+        for key, value in values.items()
+        if value is not None or key not in schema.model_fields
+    }
+
+
+def keys() -> list[str]:
+    """Every dotted key of the schema."""
+    tables = _tables(Config)
+    top = [name for name in Config.model_fields if name not in tables]
+    return top + [f"{name}.{key}" for name, table in tables.items() for key in table.model_fields]
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    if problem["type"] == "extra_forbidden":
+        if isinstance(problem["input"], Mapping) and problem["input"]:
+            key += f".{next(iter(problem['input']))}"
+        moved = [known for known in keys() if known.rpartition(".")[2] == key.rpartition(".")[2]]
+        return f"Unknown config key {key!r}. {suggest(key, moved or keys())}"
+    if problem["type"] == "value_error":
+        return f"{problem['ctx']['error']}."
+    if problem["type"] in ("model_type", "dict_type"):
+        return f"{key} = {problem['input']!r} should be a table: set its keys, as in {key}.KEY=VALUE."
+    return f"{key} = {problem['input']!r} {problem['msg'].removeprefix('Input ')}."
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """The values in a TOML file, as editors on any system save it."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+        if len(raw) > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over 1 MiB, so it is not a config. Give a TOML file.")
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return tomllib.loads("\n".join(text.replace("\r\n", "\n").split("\r")))
+    except OSError as error:
+        raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """The values of `--set key=value` flags. A value that is not TOML is a string."""
+    values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not all(key.strip().split(".")):
+            raise InputError(f"--set {assignment!r} is not key=value. Write it like --set task.width=64.")
+        try:
+            (values[key.strip()],) = tomllib.loads(f"value = {text}").values()
+        except ValueError:
+            values[key.strip()] = text
+    return values

@@ -1,0 +1,1 @@
+"""Which samples make up each step, and how they are fetched."""

@@ -1,0 +1,1 @@
+"""Records: how they are aggregated, written, sent and merged."""

@@ -1,0 +1,70 @@
+"""Durable files: written beside their place, synced, then renamed; and strict JSON to put in them."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hogwild.errors import InputError
+
+
+def sync_to_disk(path: Path) -> None:
+    """Flushes a file, or the entries of a folder."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def write_atomically(path: Path, content: bytes, *, durable: bool = True, mode: int = 0o666) -> None:
+    """A reader sees the old content or the new, whenever this process dies. With `durable`, also
+    whenever the machine does."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(content)
+        if durable:
+            sync_to_disk(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if durable:
+        sync_to_disk(path.parent)
+
+
+def strict(value: Any) -> Any:
+    """The value with None for each NaN and infinity, which JSON does not have."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    return value
+
+
+def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
+    write_atomically(path, json.dumps(strict(value), indent=2).encode() + b"\n", durable=durable)
+
+
+class NewerFormat(InputError):
+    """Something stored by a later version. Unlike damage, it is never skipped or set aside."""
+
+
+def read_json(path: Path, newest_format: int) -> dict[str, Any]:
+    """Reads one of our versioned JSON files."""
+    try:
+        content = json.loads(path.read_bytes())
+        version = int(content["format"])
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged, or was not written by hogwild.") from None
+    if version > newest_format:
+        raise NewerFormat(
+            f"{path} has format {version}, and this version of hogwild reads up to {newest_format}. Upgrade it."
+        )
+    return dict(content)

@@ -1,0 +1,1 @@
+"""The memory that a run's processes share, and the ways they agree without locks."""
