@@ -1,0 +1,182 @@
+"""Numbered lines and JSON from text files as people save them.
+
+A file may be compressed with gzip, whatever its name. It is UTF-8, or UTF-16 or UTF-32, with or without a
+byte-order mark, and its lines end in LF, CRLF or CR. Any other encoding is an error and is never guessed.
+Files are streamed. A line holds at most MAX_LINE_CHARS, and one JSON value at most MAX_JSON_CHARS.
+"""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import chain
+from os import PathLike
+from typing import Any
+
+from hogwild.errors import InputError
+
+MAX_LINE_CHARS = 1 << 24
+MAX_JSON_CHARS = 1 << 30
+
+FilePath = str | PathLike[str]
+
+# The mark of UTF-32 LE starts with that of UTF-16 LE, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
+    b"PAR1\x15": "a Parquet file. Export it as CSV or JSON Lines",
+    b"\xfd7zXZ": "compressed with xz. Unpack it",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it",
+}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def line_error(path: FilePath, line: int, problem: str) -> InputError:
+    """The error for a fault at one line. `problem` is whole sentences: the value, then the fix."""
+    return InputError(f"{path}, line {line}: {problem}")
+
+
+def excerpt(value: Any, limit: int = 60) -> str:
+    """The value's repr, cut to fit into a message."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def read_lines(path: FilePath, *, max_chars: int = MAX_LINE_CHARS) -> Generator[tuple[int, str], None, None]:
+    """Each line with its number, from 1, and without its end. Blank lines are included."""
+    number = 0
+    try:
+        with ExitStack() as stack:
+            file = _open(path, stack)
+            for number, line in enumerate(iter(partial(file.readline, max_chars + 1), ""), 1):
+                line = line.removesuffix("\n")
+                if len(line) > max_chars:
+                    raise line_error(path, number, f"the line has over {max_chars:,} characters. Split it.")
+                if "\0" in line:
+                    raise line_error(path, number, "there is a zero byte, so this is not a text file.")
+                if not line.isascii():
+                    line = line.removeprefix("\ufeff")  # On any line, since people join files with `cat`.
+                    if found := _SURROGATE.search(line):
+                        before = excerpt(line[max(found.start() - 20, 0) : found.start()])
+                        problem = f"the bytes after {before} are not {file.encoding.upper()}."
+                        raise line_error(path, number, f"{problem} Save the file as UTF-8.")
+                yield number, line
+    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeDecodeError):
+        raise InputError(f"{path} is damaged or cut short after line {number}. Copy it again.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _open(path: FilePath, stack: ExitStack) -> io.TextIOWrapper:
+    stream: Any = stack.enter_context(open(path, "rb"))  # noqa: SIM115
+    if stream.peek(2).startswith(b"\x1f\x8b"):
+        stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
+    start = stream.peek(8)[:8]
+    for magic, what in _NOT_TEXT.items():
+        if start.startswith(magic):
+            raise InputError(f"{path} is {what}.")
+    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and len(start) >= 4:
+        if all(start[0:4:2]) and not any(start[1:4:2]):
+            encoding = "utf-16-le"
+        elif all(start[1:4:2]) and not any(start[0:4:2]):
+            encoding = "utf-16-be"
+    # Decoding runs a block ahead of the lines. Bad bytes pass as surrogates, so that their line is known.
+    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+    return stack.enter_context(io.TextIOWrapper(stream, encoding, errors))
+
+
+def read_json(path: FilePath) -> Any:
+    """The one JSON value that a file holds."""
+    text = _join(path, (line for _, line in read_lines(path, max_chars=MAX_JSON_CHARS)))
+    if not text.strip():
+        raise InputError(f"{path} is empty. Give a JSON file.")
+    return _parse(path, 1, text)
+
+
+def read_json_lines(path: FilePath) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object of a JSON Lines file, with the number of the line that it starts on.
+
+    Objects that are spread over several lines, or gathered in one array, are read too, but not streamed.
+    """
+    with closing(read_lines(path)) as lines:
+        yield from json_objects(path, lines)
+
+
+def json_objects(path: FilePath, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """`read_json_lines` for a file whose lines are already being read."""
+    first = True
+    for number, line in lines:
+        text = line.strip()
+        if not text:
+            continue
+        if first and (text.startswith("[") or not text.endswith("}")):
+            rest = _join(path, chain([line], (later for _, later in lines)))
+            yield from _spread_objects(path, number, rest)
+            return
+        first = False
+        yield number, _as_object(path, number, _parse(path, number, line))
+
+
+def _join(path: FilePath, lines: Iterable[str]) -> str:
+    kept, size = [], 0
+    for line in lines:
+        size += len(line) + 1
+        if size > MAX_JSON_CHARS:
+            raise InputError(f"{path} has over {MAX_JSON_CHARS:,} characters of JSON in one piece. Split it.")
+        kept.append(line)
+    return "\n".join(kept)
+
+
+def _parse(path: FilePath, first_line: int, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise _not_json(path, first_line, error) from None
+
+
+def _not_json(path: FilePath, first_line: int, error: Exception) -> InputError:
+    if not isinstance(error, json.JSONDecodeError):
+        return line_error(
+            path, first_line, "the JSON is nested too deeply, or has a number that is too long."
+        )
+    near = excerpt(error.doc[max(error.pos - 20, 0) : error.pos + 20])
+    problem = (
+        f"this is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}, near {near})."
+    )
+    return line_error(path, first_line + error.lineno - 1, f"{problem} Mend it.")
+
+
+def _as_object(path: FilePath, line: int, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise line_error(path, line, f"{excerpt(value)} is not a JSON object. Write each record as {{...}}.")
+    return value
+
+
+def _spread_objects(path: FilePath, first_line: int, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    text = text.rstrip()
+    position = len(text) - len(text.lstrip())
+    if text[position] == "[":
+        if not text.endswith("]"):
+            _parse(path, first_line, text)  # Raises, and says where the array breaks off.
+        text, position = text[:-1], position + 1
+    decoder, item = json.JSONDecoder(), re.compile(r"[^\s,]")
+    line, counted = first_line, 0
+    while found := item.search(text, position):
+        line, counted = line + text.count("\n", counted, found.start()), found.start()
+        try:
+            value, position = decoder.raw_decode(text, found.start())
+        except (ValueError, RecursionError) as error:
+            raise _not_json(path, first_line, error) from None
+        yield line, _as_object(path, line, value)

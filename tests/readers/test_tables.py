@@ -1,0 +1,104 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hogwild import InputError
+from hogwild.readers.tables import read_table
+
+COLUMNS = {"user": ("user", "user_id"), "item": "item", "note": "note"}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, columns=COLUMNS, **options):
+        path = tmp_path / "table.csv"
+        path.write_bytes(content.encode())
+        return list(read_table(path, columns, optional=["note"], **options))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "user,item\n1,a\n2,b\n",
+        "\ufeffUser ID;ITEM \r\n1; a\r\n\r\n2;b\r\n;\r\n",
+        "item\tx\tuserId\na\t\t1\nb\t\t2",
+        "user|item|\n1|a|\n2|b|\n",
+        "user::item\n1::a\n2::b\n",
+        "user  item\n1     a\n2     b\n",
+        'sep=,\nEach user and item\nuser,admin\n\n"user","item"\n"1", "a"\n"2","b"\n',
+        "# user,item\n1,a\n2,b\n",
+        "user,item\n1,a\nuser,item\n2,b\n",
+        "1,a\n2,b\n",
+        "Clicks\n\n1;a;\n2;b;\n",
+        '{"user": 1, "item": "a"}\n\n{"Item": " b", "user_id": "2", "more": 0}\n',
+        '[\n {"user": 1, "item": "a"},\n {"user": 2, "item": "b"}\n]',
+    ],
+)
+def test_tables_as_people_save_them(read, content):
+    rows = read(content, positions={2: {"user": 1, "item": 2}})
+    assert [values for _, values in rows] == [["1", "a", None], ["2", "b", None]]
+
+
+def test_line_numbers_count_blank_lines_and_breaks_in_cells(read):
+    rows = read('\ntitle\nuser,item,note\n1,a,"x\n\ny"\n\n2,b,\n')
+    assert rows == [(4, ["1", "a", "x\n\ny"]), (8, ["2", "b", ""])]
+
+
+def test_columns_by_place(read):
+    assert read("a,1,x\nb,2,y\n", {"user": 2, "item": 1}) == [(1, ["1", "a"]), (2, ["2", "b"])]
+    assert read("item,who\na,1\n", {"user": 2, "item": "item"}) == [(2, ["1", "a"])]
+
+
+def test_a_title_above_a_table_without_header_is_reported(read, caplog):
+    read("Clicks\n1,a\n2,b\n", {"user": 1, "item": 2})
+    assert "line 1: skipping 'Clicks'" in caplog.text
+
+
+def test_bare_quotes_in_tsv_do_not_swallow_rows(read):
+    rows = read('user\titem\n"1\ta\n2"\t"b" c\n3\t"d ""e"""\n4\t"f\ng"\n"5\th"\n')
+    cells = [['"1', "a"], ['2"', '"b" c'], ["3", 'd "e"'], ["4", "f\ng"], ['"5', 'h"']]
+    assert [values[:2] for _, values in rows] == cells
+
+
+def test_json_keeps_lists(read):
+    assert read('{"user": 1.5, "item": ["a"], "note": null}') == [(1, ["1.5", ["a"], ""])]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("\n \n", "is empty"),
+        ("user,item\n", "has no rows"),
+        ("user,thing\n1,a\n", "line 1: there is no column for the item"),
+        ("1,a,x\n2,b,y\n", "line 1: .* is not a header that names the user"),
+        ("user,item,item\n1,a,b\n", "line 1: two columns are named 'item'"),
+        ("user,item\n1,a\n2\n", "line 3: .* has 1 cells, where the table has 2"),
+        ("user,item\n1,a,b\n", "line 2: .* has 3 cells"),
+        ("1\n2,b\n3,c\n", "line 1: .* has 1 cells"),
+        ("user,item\n1,a\n,b\n", "line 3: the user is empty"),
+        ('user,item\n1,"a\n2,b\n', "line 2: a quote"),
+        ('{"user": 1, "item": 2}\n{"user": 1}\n', "line 2: there is no column for the item"),
+        ('{"user": 1, "item": null}\n', "line 1: the item is empty"),
+    ],
+)
+def test_faults_name_the_file_and_line(read, content, message):
+    with pytest.raises(InputError, match=rf"table\.csv.*{message}"):
+        read(content, positions={2: {"user": 1, "item": 2}})
+
+
+cells = st.text('ab,;|" \n', min_size=1, max_size=6).map(str.strip).filter(bool)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=4), st.sampled_from(",;|"))
+def test_reads_back_what_the_csv_module_writes(tmp_path_factory, rows, separator):
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=separator).writerows([("user", "item"), *rows])
+    path = tmp_path_factory.getbasetemp() / "written.csv"
+    path.write_bytes(buffer.getvalue().encode())
+    assert [tuple(values) for _, values in read_table(path, {"user": "user", "item": "item"})] == rows
