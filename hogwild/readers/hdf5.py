@@ -1,0 +1,71 @@
+"""HDF5 files: opened where they are read, without locks, and with errors that name them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hogwild.errors import InputError
+
+_SLAB_BYTES = 1 << 18
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[Any]:
+    """An h5py file. Damage that shows while it is read is an InputError too."""
+    import h5py
+
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Check the path.")
+    try:
+        with h5py.File(path, "r", locking=False) as file:  # Locking fails on NFS.
+            yield file
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"Cannot read {path} as HDF5: {error}. Copy or build it again.") from None
+
+
+@dataclass(frozen=True)
+class Hdf5Array:
+    """A dataset that stays on disk. Unlike h5py's own, it can be sent to another process."""
+
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    slab_rows: int
+    """Rows that cost about as much to read together as one does alone."""
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        """Rows, given in rising order. They are read as slabs, because h5py's index lists are slow."""
+        result = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        starts = np.flatnonzero(np.diff(rows // self.slab_rows, prepend=-1)).tolist()
+        with open_hdf5(self.path) as file:
+            dataset = file.get(self.key)
+            if getattr(dataset, "shape", None) != self.shape:
+                raise InputError(
+                    f"{self.path} has changed since the run began: {self.key!r} is not as it was."
+                )
+            for start, stop in zip(starts, [*starts[1:], len(rows)], strict=False):
+                wanted = rows[start:stop]
+                result[start:stop] = dataset[wanted[0] : wanted[-1] + 1][wanted - wanted[0]]
+        return result
+
+
+def list_arrays(path: Path) -> dict[str, Hdf5Array]:
+    """Every dataset that has rows, by its path in the file."""
+    import h5py
+
+    arrays = {}
+
+    def visit(key: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset) and item.shape:
+            row_bytes = max(1, item.nbytes // max(1, len(item)))
+            slab_rows = item.chunks[0] if item.chunks else max(1, _SLAB_BYTES // row_bytes)
+            arrays[key] = Hdf5Array(path.absolute(), key, item.shape, item.dtype, slab_rows)
+
+    with open_hdf5(path) as file:
+        file.visititems(visit)
+    return arrays

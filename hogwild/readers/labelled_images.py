@@ -1,0 +1,280 @@
+"""Images with one label each: a folder of IDX files, an HDF5 or npz file, or a folder of class folders."""
+
+import logging
+import math
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from hogwild.errors import InputError
+from hogwild.readers import images
+from hogwild.readers.hdf5 import Hdf5Array, list_arrays
+from hogwild.readers.idx import read_idx
+from hogwild.readers.images import Size
+
+logger = logging.getLogger(__name__)
+
+LONGEST_DEFAULT_SIDE = 64
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
+    **dict.fromkeys(["test", "testing", "t10k"], "test"),
+}
+# In order of preference, so that "train_data/labels" holds labels.
+_ROLES = {
+    **dict.fromkeys(["labels", "label", "targets", "target", "y"], "labels"),
+    **dict.fromkeys(["images", "image", "imgs", "img", "x", "data"], "images"),
+}
+_IDX_NAME = re.compile(r"idx\d|ubyte|\.idx\b", re.IGNORECASE)
+
+
+class Pixels(Protocol):
+    """Images of one shape, in memory or on disk."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Channels, height and width."""
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def slab_rows(self) -> int | None:
+        """How many neighbouring rows are cheap to read together; None if all are in memory."""
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        """The images in some rising rows."""
+
+    def name(self, row: int) -> str | int:
+        """What the user knows an image by."""
+
+
+@dataclass(frozen=True)
+class Split:
+    pixels: Pixels
+    rows: np.ndarray
+    """The rows of `pixels` that belong to the split, rising."""
+    labels: np.ndarray | None
+    """For each of `rows`, an integer or a string, as the data has it."""
+
+
+class ArrayPixels:
+    """An array of images in any of the usual layouts. Pixels that are not bytes become float32."""
+
+    def __init__(self, array: np.ndarray | Hdf5Array, where: str) -> None:
+        self._array, self._where = array, where
+        self.slab_rows = array.slab_rows if isinstance(array, Hdf5Array) else None
+        self.dtype = np.dtype(np.uint8 if array.dtype in (np.uint8, np.bool_) else np.float32)
+        sides = array.shape[1:]
+        self._channels_last = len(sides) == 3 and sides[2] <= min(sides[:2])
+        if array.dtype.kind not in "biuf" or not 1 <= len(sides) <= 3 or 0 in array.shape:
+            raise InputError(
+                f"{where} has shape {array.shape} and type {array.dtype}. "
+                "Store one or more images of numbers, as N x H x W, N x H x W x C or N x C x H x W."
+            )
+        if len(sides) == 1:
+            side = math.isqrt(sides[0])
+            sides = (side, side) if side * side == sides[0] else (1, sides[0])
+        if len(sides) == 2:
+            sides = (1, *sides)
+        channels, height, width = (sides[2], *sides[:2]) if self._channels_last else sides
+        self.shape = (channels, height, width)
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        whole = isinstance(self._array, np.ndarray) and len(rows) == len(self._array)
+        block = np.asarray(self._array) if whole else self._array[rows]
+        block = block.transpose(0, 3, 1, 2) if self._channels_last else block.reshape(-1, *self.shape)
+        block = np.ascontiguousarray(block, self.dtype)
+        if self.dtype.kind == "f" and not (finite := np.isfinite(block).all(axis=(1, 2, 3))).all():
+            raise InputError(
+                f"{self._where}, row {rows[finite.argmin()]}, has a NaN or infinity. Replace it."
+            )
+        return block
+
+    def name(self, row: int) -> int:
+        return row
+
+
+class FilePixels:
+    """One image file a row."""
+
+    dtype = np.dtype(np.uint8)
+    slab_rows = 1
+
+    def __init__(self, folder: Path, files: Iterable[Path], size: Size) -> None:
+        self._folder = folder.absolute()
+        # An array is shared between processes, where a list would be copied into each.
+        self._files = np.array([os.fsencode(file.relative_to(folder)) for file in files])
+        self.shape = (3, *size)
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        block = np.empty((len(rows), *self.shape), self.dtype)
+
+        def fill(places: np.ndarray) -> None:
+            for place in places:
+                block[place] = images.read_image(self._folder / self.name(rows[place]), self.shape[1:])
+
+        threads = min(len(os.sched_getaffinity(0)), 1 + len(rows) // 256)
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(fill, np.array_split(np.arange(len(rows)), threads)))
+        return block
+
+    def name(self, row: int) -> str:
+        return os.fsdecode(self._files[row])
+
+
+def read_splits(
+    path: Path, size: Size | None = None, keys: Mapping[str, str] | None = None
+) -> dict[str, Split]:
+    """Whichever of "train", "val" and "test" the data has. Data that is not split is "train".
+
+    `size` is for image files. `keys` gives further words that mark an array as "images" or "labels".
+    """
+    roles = {word: role for role, word in (keys or {}).items()}
+    if not path.exists():
+        raise InputError(f"The data {path} does not exist. Check the path.")
+    if path.is_file():
+        return _pair_arrays(_read_npz(path) if zipfile.is_zipfile(path) else _read_hdf5(path), path, roles)
+    if idx_files := [entry for entry in _entries(path) if entry.is_file() and _IDX_NAME.search(entry.name)]:
+        # torchvision keeps each download beside what it unpacked from it.
+        by_name = {file.name.removesuffix(".gz"): file for file in reversed(idx_files)}
+        return _pair_arrays({name: read_idx(file) for name, file in by_name.items()}, path, roles)
+    return _read_folders(path, size)
+
+
+def _read_hdf5(path: Path) -> dict[str, Hdf5Array]:
+    import h5py
+
+    if not h5py.is_hdf5(path):
+        raise InputError(f"{path} is not an HDF5 or npz file. For IDX files or images, give their folder.")
+    return list_arrays(path)
+
+
+def _read_npz(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            if all(name.endswith(".npy") for name in file.zip.namelist()):
+                return dict(file)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"Cannot read {path}: {error}. Save plain arrays with numpy.savez.") from None
+    raise InputError(f"{path} is a zip archive, not an npz file. Unpack it, and give the folder.")
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def _pair_arrays(arrays: Mapping[str, Any], path: Path, given: Mapping[str, str]) -> dict[str, Split]:
+    """Sorts arrays into splits and roles by the words in their names, as in `x_train` or `val/labels`."""
+    found: dict[tuple[str, str], list[str]] = {}
+    for name in arrays:
+        words = _words(name)
+        split = next((_SPLITS[word] for word in words if word in _SPLITS), "train")
+        roles = [role for key, role in given.items() if set(_words(key)) <= set(words)]
+        roles += [role for word, role in _ROLES.items() if word in words and role not in given.values()]
+        if roles and "names" not in words:
+            found.setdefault((split, roles[0]), []).append(name)
+    for (split, role), names in found.items():
+        if len(names) > 1:
+            raise InputError(
+                f"{path} has several arrays that may be its {split} {role}: {', '.join(sorted(names))}. "
+                f"Set task.{role}_key to the words that pick one."
+            )
+    splits = {}
+    for split in sorted({split for split, _ in found}) or ["train"]:
+        if (split, "images") not in found:
+            raise InputError(
+                f"{path} has no {split} images among its arrays ({', '.join(arrays) or 'none'}). "
+                "Name them like train_images and train_labels, or set task.images_key and task.labels_key."
+            )
+        (name,) = found[split, "images"]
+        pixels, count, labels = ArrayPixels(arrays[name], f"{path}: {name}"), arrays[name].shape[0], None
+        for key in found.get((split, "labels"), []):
+            labels = _as_labels(arrays[key][np.arange(arrays[key].shape[0])], count, f"{path}: {key}")
+        splits[split] = Split(pixels, np.arange(count), labels)
+    return splits
+
+
+def _as_labels(array: np.ndarray, count: int, where: str) -> np.ndarray:
+    """Integers or strings, from a vector, a column, a row or one-hot rows."""
+    if array.ndim == 2 and array.shape in ((count, 1), (1, count)):
+        array = array.ravel()
+    if len(array) != count:
+        raise InputError(f"{where} has {len(array):,} labels for {count:,} images. Give one for each.")
+    if array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():
+        return array.argmax(axis=1)
+    if array.ndim != 1:
+        raise InputError(
+            f"{where} has shape {array.shape} and is not one-hot. Give one class for each image."
+        )
+    if array.dtype.kind in "SOU":
+        return np.array([os.fsdecode(label) if isinstance(label, bytes) else str(label) for label in array])
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{where} has type {array.dtype}. Give integers or strings.")
+    if array.dtype.kind == "f" and not (whole := np.isfinite(array) & (array == array.round())).all():
+        row = whole.argmin()
+        raise InputError(f"{where}, row {row}, is {array[row]}, which is no class. Give whole numbers.")
+    return array.astype(np.int64)
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(entry for entry in folder.iterdir() if not images.is_litter(entry.name))
+    except OSError as error:
+        raise InputError(f"Cannot list {folder}: {error.strerror}.") from None
+
+
+def _files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:
+        raise InputError(f"{folder} is a link to a folder that contains it. Remove the link.")
+    for entry in _entries(folder):
+        yield from _files_under(entry, above | {real}) if entry.is_dir() else [entry]
+
+
+def _read_folders(root: Path, size: Size | None) -> dict[str, Split]:
+    folders: dict[str, Path] = {}
+    for entry in _entries(root):
+        words = _words(entry.name)
+        # "train" alone may be a vehicle, so a split must hold class folders, or stand beside one that does.
+        if entry.is_dir() and (split := next((_SPLITS[word] for word in words if word in _SPLITS), None)):
+            if split in folders and _has_folders(entry):
+                raise InputError(f"{folders[split]} and {entry} are both {split} splits. Rename one.")
+            folders[split] = entry
+    if not any(map(_has_folders, folders.values())):
+        folders = {"train": root}
+
+    files: dict[str, list[Path]] = {split: [] for split in folders}
+    left_out = []
+    for file in _files_under(root):
+        split = next((split for split, folder in folders.items() if file.is_relative_to(folder)), None)
+        (files[split] if split and file.suffix.lower() in images.SUFFIXES else left_out).append(file)
+    splits = {}
+    for split, folder in sorted(folders.items(), key=lambda item: item[0] != "train"):
+        labelled = [file for file in files[split] if file.parent != folder]
+        left_out += [file for file in files[split] if labelled and file.parent == folder]
+        chosen = labelled or files[split]
+        if not chosen:
+            raise InputError(f"{folder} has no images and no IDX files. Put images in one folder per class.")
+        some = chosen[:: math.ceil(len(chosen) / 64)]
+        size = size or images.usual_size(((file, str(file)) for file in some), LONGEST_DEFAULT_SIDE)
+        labels = np.array([file.relative_to(folder).parts[0] for file in labelled]) if labelled else None
+        splits[split] = Split(FilePixels(root, chosen, size), np.arange(len(chosen)), labels)
+    if left_out:
+        logger.warning(
+            "Left out %d file(s) that are not images in a class folder, such as %s.",
+            len(left_out),
+            left_out[0],
+        )
+    return splits
+
+
+def _has_folders(folder: Path) -> bool:
+    return any(entry.is_dir() for entry in _entries(folder))

@@ -1,0 +1,187 @@
+"""The `images` task."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import Dataset
+
+import hogwild
+from hogwild.readers.images import Size, as_size
+from hogwild.readers.labelled_images import FilePixels, Split, read_splits
+from hogwild.workloads.images import data, models
+from hogwild.workloads.images.generated import generate
+
+logger = logging.getLogger(__name__)
+
+ARTIFACT = "images.json"
+DEFAULT_HOLDOUT = 0.1
+GENERATED_IMAGES = 6000
+UNLABELLED = -1
+
+
+class Images(hogwild.Task):
+    """Classifies images. docs/images.md describes the options and the layouts of the data."""
+
+    defaults = {
+        "epochs": 6,
+        "batch_size": 64,
+        "lr": 2e-3,
+        "schedule": {"kind": "linear", "warmup_steps": 100},
+        "eval": {"metric": "accuracy", "batch_size": 256},
+    }
+
+    def __init__(
+        self,
+        data: str | None = None,
+        model: Literal["cnn", "mlp"] = "cnn",
+        width: int = 16,
+        dropout: float = 0.25,
+        size: int | list[int] | None = None,
+        holdout: float | None = None,
+        data_seed: int = 0,
+        eval_split: Literal["train", "val", "test"] | None = None,
+        eval_data: str | None = None,
+        images_key: str | None = None,
+        labels_key: str | None = None,
+    ) -> None:
+        if model not in ("cnn", "mlp"):
+            raise hogwild.InputError(f"task.model = {model!r} is unknown. Choose 'cnn' or 'mlp'.")
+        for name, share in {"dropout": dropout, "holdout": holdout or 0}.items():
+            if not 0 <= share < 1:
+                raise hogwild.InputError(f"task.{name} = {share} should be at least 0 and less than 1.")
+        for name, value, least in [("width", width, 1), ("data_seed", data_seed, 0)]:
+            if value < least:
+                raise hogwild.InputError(f"task.{name} = {value} should be at least {least}.")
+        self.data, self.eval_data, self.eval_split = data, eval_data, eval_split
+        self.model, self.width, self.dropout = model, width, dropout
+        self.size = None if size is None else as_size(size, "task.size")
+        self.holdout, self.data_seed = holdout, data_seed
+        self.keys = {role: key for role, key in {"images": images_key, "labels": labels_key}.items() if key}
+
+    def prepare(self) -> None:
+        kept = json.loads(self.context.artifacts.get(ARTIFACT, b"{}"))
+        splits = self._read(self.size or (kept["shape"][1:] if kept else None))
+        self.train, self.val = splits["train"], self._choose_evaluation(splits)
+        assert self.train.labels is not None
+        # A finished run's outputs keep their meaning, whatever has since been added to the data.
+        self.classes: list[int | str] = kept.get("classes") or np.unique(self.train.labels).tolist()
+        self.shape = tuple(kept.get("shape", self.train.pixels.shape))
+        if len(self.classes) < 2:
+            raise hogwild.InputError(
+                f"{self.data} has only the class {self.classes[0]!r}. Give data with two or more, "
+                "such as the folder that directly holds the class folders."
+            )
+        for split in filter(None, [self.train, self.val]):
+            if split.pixels.shape != self.shape:
+                raise hogwild.InputError(
+                    f"The model is for images of {self.shape} (channels, height, width), but "
+                    f"{self.eval_data or self.data} has some of {split.pixels.shape}. Make them alike."
+                )
+        content = {"format": 1, "classes": self.classes, "shape": self.shape}
+        self.context.artifacts[ARTIFACT] = json.dumps(content).encode()
+
+    def _read(self, size: Size | None) -> dict[str, Split]:
+        if self.data is None:
+            logger.warning("No task.data was given, so the images are generated shapes.")
+            splits = {"train": generate(GENERATED_IMAGES, self.data_seed)}
+        else:
+            splits = read_splits(Path(self.data).expanduser(), size, self.keys)
+        if "train" not in splits or splits["train"].labels is None:
+            raise hogwild.InputError(
+                f"{self.data} has no labelled training images. Put images in one folder per class; "
+                "for arrays, name them like train_images and train_labels, or set task.labels_key."
+            )
+        if self.size and not isinstance(splits["train"].pixels, FilePixels):
+            raise hogwild.InputError("task.size resizes image files, and this data is arrays. Remove it.")
+        if self.holdout and "val" in splits:
+            raise hogwild.InputError(f"{self.data} has a validation split of its own. Remove task.holdout.")
+        scored = [name for name, split in splits.items() if name != "train" and split.labels is not None]
+        share = self.holdout if self.holdout is not None else 0 if scored else DEFAULT_HOLDOUT
+        if share:
+            splits["train"], splits["val"] = data.hold_out(splits["train"], share, self.data_seed)
+        return splits
+
+    def _choose_evaluation(self, splits: dict[str, Split]) -> Split | None:
+        if self.eval_data is not None:
+            splits = read_splits(
+                Path(self.eval_data).expanduser(), splits["train"].pixels.shape[1:], self.keys
+            )
+            if len(splits) == 1 and self.eval_split is None:
+                return splits.popitem()[1]
+        if self.eval_split is None:
+            candidates = [splits[name] for name in ("val", "test") if name in splits]
+            return next((split for split in candidates if split.labels is not None), None)
+        if self.eval_split not in splits:
+            raise hogwild.InputError(
+                f"task.eval_split = {self.eval_split!r}, but {self.eval_data or self.data or 'the data'} has "
+                f"only {', '.join(splits)}. Choose one of those, or train with task.holdout to get a 'val'."
+            )
+        return splits[self.eval_split]
+
+    def build_model(self) -> nn.Module:
+        rows = self.train.rows[:: max(1, len(self.train.rows) // 256)]
+        build = models.cnn if self.model == "cnn" else models.mlp
+        return nn.Sequential(
+            models.Standardise(torch.from_numpy(self.train.pixels.read(rows))),
+            *build(self.train.pixels.shape, len(self.classes), self.width, self.dropout),
+        )
+
+    def train_data(self) -> Dataset[Any]:
+        return self._dataset(self.train)
+
+    def val_data(self) -> Dataset[Any] | None:
+        return self.val and self._dataset(self.val)
+
+    def _dataset(self, split: Split) -> Dataset[Any]:
+        budget_bytes = self.context.config.cache.size_bytes
+        on_disk = [part for part in (self.train, self.val) if part and part.pixels.slab_rows]
+        if split.pixels.slab_rows and sum(map(data.size_bytes, on_disk)) > budget_bytes:
+            return data.cached(split, self._targets(split), budget_bytes, self.data_seed)
+        return data.in_memory(split, self._targets(split))
+
+    def _targets(self, split: Split) -> np.ndarray:
+        if split.labels is None:
+            return np.full(len(split.rows), UNLABELLED)
+        numbers = {str(label): number for number, label in enumerate(self.classes)}
+        labels, inverse = np.unique(split.labels, return_inverse=True)
+        if unknown := [label for label in labels.tolist() if str(label) not in numbers]:
+            example = split.pixels.name(int(split.rows[(split.labels == unknown[0]).argmax()]))
+            raise hogwild.InputError(
+                f"Image {example!r} of {self.eval_data or self.data} has the class {unknown[0]!r}, which "
+                "was not in the training data when the run began. Rename or remove that class."
+            )
+        return np.array([numbers[str(label)] for label in labels])[inverse]
+
+    def step(self, model: nn.Module, batch: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        images, targets, _ = batch
+        if not model.training and (targets == UNLABELLED).any():
+            raise hogwild.InputError("These images have no labels to score against. Use hogwild predict.")
+        logits = model(images)
+        nll_sum = F.cross_entropy(logits, targets, reduction="sum")
+        # argmax would credit NaN or constant logits with the first class.
+        rivals = ~(logits < logits.gather(1, targets[:, None]))
+        accuracy = (rivals.sum(dim=1) == 1).float().mean()
+        return {"loss": nll_sum / len(targets), "accuracy": accuracy, "nll_sum": nll_sum.detach()}
+
+    def predict(self, model: nn.Module, batch: Sequence[torch.Tensor]) -> list[dict[str, Any]]:
+        assert self.val is not None
+        images, targets, rows = batch
+        probabilities, choices = model(images).float().softmax(dim=1).max(dim=1)
+        return [
+            {
+                "image": self.val.pixels.name(row),
+                "prediction": self.classes[choice],
+                "probability": probability,
+                "label": None if target == UNLABELLED else self.classes[target],
+            }
+            for row, choice, probability, target in zip(
+                rows.tolist(), choices.tolist(), probabilities.tolist(), targets.tolist(), strict=True
+            )
+        ]
