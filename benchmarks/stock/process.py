@@ -1,0 +1,42 @@
+"""Tuning a peer's process as the launcher tunes a rank, so that neither side wins by settings."""
+
+import ctypes
+import os
+import random
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+
+from hogwild.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def tune(threads: int, cores: Sequence[int] | None = None) -> None:
+    """Caps the thread pools, flushes denormals, and keeps freed memory from going back to the kernel."""
+    if cores is not None:
+        os.sched_setaffinity(0, cores)
+    torch.set_flush_denormal(True)  # First, since the pool's threads inherit it.
+    threadpool_limits(threads)
+    torch.set_num_threads(threads)
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def choose_device(gpus: Sequence[int], rank: int = 0) -> torch.device:
+    if not gpus:
+        return torch.device("cpu")
+    gpu = gpus[rank % len(gpus)]
+    if gpu >= torch.cuda.device_count():
+        raise InputError(f"There is no GPU {gpu}: torch sees {torch.cuda.device_count()}. Change --gpus.")
+    torch.cuda.set_device(gpu)
+    return torch.device("cuda", gpu)
