@@ -24,3 +24,10 @@ def missing_extra(feature: str, extra: str) -> InputError:
     return InputError(
         f"{feature} needs the '{extra}' extra. In hogwild's source folder, run: pip install '.[{extra}]'"
     )
+
+
+def format_bytes(size_bytes: float) -> str:
+    for unit, scale in (("GB", 2**30), ("MB", 2**20), ("kB", 2**10)):
+        if size_bytes >= scale:
+            return f"{size_bytes / scale:,.1f} {unit}"
+    return f"{size_bytes:.0f} B"
