@@ -1,0 +1,57 @@
+"""Turns Reuters-21578 into pairs of first paragraph and headline, for the `seq2seq` task.
+
+    python examples/reuters_headlines.py reuters.jsonl.gz data/reuters
+    hogwild-launch configs/seq2seq-reuters.toml --set task.data=data/reuters
+
+The input has one story a line, with `title`, `body` (a paragraph a line) and `lewissplit`.
+"""
+
+import json
+import re
+from pathlib import Path
+
+import click
+
+from hogwild import InputError
+from hogwild.readers.tables import read_table
+
+VAL_STORIES = 700
+
+
+def headlines(stories: Path) -> dict[str, list[dict[str, str]]]:
+    splits: dict[str, list[dict[str, str]]] = {"TRAIN": [], "TEST": []}
+    seen = set()
+    columns = {name: name for name in ("lewissplit", "title", "body")}
+    for _, (split, title, body) in read_table(stories, columns, optional=["title", "body"]):
+        if split not in splits or not title or not body:
+            continue
+        # Stories were often sent twice. Keeping the first alone keeps test headlines out of training.
+        words = " ".join(re.findall(r"\w+", title.lower()))
+        if words not in seen:
+            seen.add(words)
+            splits[split].append({"article": body.split("\n")[0], "title": title})
+    if len(splits["TRAIN"]) <= VAL_STORIES:
+        raise InputError(
+            f"{stories} has only {len(splits['TRAIN'])} training stories with a title and a body."
+        )
+    # The stories are in order of time, so val is the last days before the test period.
+    train, val = splits["TRAIN"][:-VAL_STORIES], splits["TRAIN"][-VAL_STORIES:]
+    return {"train": train, "val": val, "test": splits["TEST"]}
+
+
+@click.command(help=__doc__.partition("\n")[0])
+@click.argument("stories", type=click.Path(path_type=Path))
+@click.argument("out", type=click.Path(file_okay=False, path_type=Path))
+def main(stories: Path, out: Path) -> None:
+    try:
+        splits = headlines(stories)
+    except InputError as error:
+        raise click.UsageError(str(error)) from None
+    out.mkdir(parents=True, exist_ok=True)
+    for name, pairs in splits.items():
+        (out / f"{name}.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+        click.echo(f"{out / name}.jsonl: {len(pairs)} pairs")
+
+
+if __name__ == "__main__":
+    main()

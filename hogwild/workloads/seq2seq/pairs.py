@@ -1,0 +1,115 @@
+"""Finding a split's files, and reading them as pairs of source and target text."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hogwild import InputError
+from hogwild.readers.tables import read_table
+from hogwild.readers.text import excerpt, line_error, read_lines
+
+SPLITS = {"train": ["train"], "val": ["val", "valid", "validation", "dev"], "test": ["test"]}
+ALIGNED = {
+    ".article.txt": [".title.txt"],
+    ".article.filter.txt": [".title.filter.txt"],
+    ".src": [".dst", ".tgt"],
+    ".source": [".target"],
+}
+TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+SOURCE_NAMES = ("source", "src", "article", "document", "body", "input", "text")
+TARGET_NAMES = ("target", "tgt", "dst", "title", "headline", "summary", "output")
+_SCAN_LINE = re.compile(r"\s*IN:(.*?)\bOUT:(.*)")
+
+
+class Pair(NamedTuple):
+    line: int
+    source: str
+    target: str
+    """Empty where the file has no targets."""
+
+
+def find_split(folder: Path, split: str) -> Path | None:
+    """The table, or the file of sources, that holds a split."""
+    ends = [end + packed for end in (*ALIGNED, *TABLES) for packed in ("", ".gz")]
+    found = [path for stem in SPLITS[split] for end in ends if (path := folder / (stem + end)).is_file()]
+    if len(found) > 1:
+        names = " and ".join(path.name for path in found)
+        raise InputError(f"{folder} has {names}. Say which to read with task.{split}.")
+    if not found and folder.name == "data-bin":  # FIND's commands name the binary copy of its text.
+        return find_split(folder.with_name("data"), split)
+    if not found and (folder / "data").is_dir():
+        return find_split(folder / "data", split)
+    return found[0] if found else None
+
+
+def read_pairs(
+    path: Path, source: str | int | None = None, target: str | int | None = None, *, need_targets: bool
+) -> Iterator[Pair]:
+    """`source` and `target` are the columns of a table. Without `need_targets`, sources alone will do."""
+    name = path.name.removesuffix(".gz")
+    if end := next((end for end in ALIGNED if name.endswith(end)), None):
+        partners = [
+            name.removesuffix(end) + other + packed for other in ALIGNED[end] for packed in ("", ".gz")
+        ]
+        found = [path.with_name(partner) for partner in partners if path.with_name(partner).exists()]
+        if len(found) > 1:
+            raise InputError(f"Both {found[0]} and {found[1].name} could hold the targets. Move one away.")
+        if found or need_targets:
+            return _aligned(path, found[0] if found else path.with_name(partners[0]))
+    elif name.lower().endswith(TABLES) or source is not None:
+        return _table(path, source, target, need_targets)
+    elif _starts_like_scan(path):
+        return _scan(path)
+    elif need_targets:
+        raise InputError(
+            f"{path} is not a table ({', '.join(TABLES)}), the source file of a pair ({', '.join(ALIGNED)}) "
+            "or lines of 'IN: ... OUT: ...'. Rename it, or name its columns with task.source and task.target."
+        )
+    return (Pair(number, line, "") for number, line in read_lines(path))
+
+
+def _aligned(source_path: Path, target_path: Path) -> Iterator[Pair]:
+    """A blank line is an empty sequence: dropping it from one file would shift every later pair."""
+    with closing(read_lines(source_path)) as sources, closing(read_lines(target_path)) as targets:
+        for source, target in zip_longest(sources, targets):
+            if source is None or target is None:
+                longer, shorter = (source_path, target_path) if source else (target_path, source_path)
+                number, text = source or target
+                problem = f"{excerpt(text) if text.strip() else 'this blank line'} has no partner"
+                fix = "The two files must match line for line."
+                raise line_error(longer, number, f"{problem}: {shorter} ends at line {number - 1}. {fix}")
+            yield Pair(source[0], source[1], target[1])
+
+
+def _table(
+    path: Path, source: str | int | None, target: str | int | None, need_targets: bool
+) -> Iterator[Pair]:
+    def text(line: int, cell: Any) -> str:
+        if isinstance(cell, list) and all(isinstance(word, str) for word in cell):
+            return " ".join(cell)
+        if isinstance(cell, list | dict):
+            raise line_error(path, line, f"{excerpt(cell)} is not text. Give a string, or a list of words.")
+        return cell or ""
+
+    columns: dict[str, Any] = {
+        "source": SOURCE_NAMES if source is None else source,
+        "target": TARGET_NAMES if target is None else target,
+    }
+    for line, (first, second) in read_table(path, columns, optional=[] if need_targets else ["target"]):
+        yield Pair(line, text(line, first), text(line, second))
+
+
+def _starts_like_scan(path: Path) -> bool:
+    with closing(read_lines(path)) as lines:
+        return bool(_SCAN_LINE.match(next((line for _, line in lines if line.strip()), "")))
+
+
+def _scan(path: Path) -> Iterator[Pair]:
+    for number, line in read_lines(path):
+        if match := _SCAN_LINE.match(line):
+            yield Pair(number, match[1], match[2])
+        elif line.strip():
+            raise line_error(path, number, f"{excerpt(line)} is not 'IN: ... OUT: ...'. Mend or remove it.")
