@@ -19,7 +19,7 @@ IMPOSSIBLE = -1e30
 
 
 class PointerGenerator(Learner):
-    """Both sides have one vocabulary. Ids beyond it are a source's unknown words, which can only be copied."""
+    """Both sides have one vocabulary. Ids beyond it are unknown source words, which can only be copied."""
 
     def __init__(
         self,
