@@ -1,0 +1,42 @@
+"""The factor on the learning rate at each global step."""
+
+import math
+
+from hogwild.config import Schedule
+from hogwild.errors import InputError
+
+
+def with_horizon(schedule: Schedule, total_steps: int | None, epoch_steps: int | None) -> Schedule:
+    """Fills in the lengths that a schedule takes from the run."""
+    if schedule.kind in ("linear", "cosine") and schedule.total_steps is None:
+        if total_steps is None:
+            raise InputError(
+                f"A {schedule.kind} schedule needs the run's length, which iterable data does not tell. "
+                "Set max_steps or schedule.total_steps."
+            )
+        return schedule.model_copy(update={"total_steps": total_steps})
+    if schedule.kind == "step" and schedule.step_size is None:
+        if epoch_steps is None:
+            raise InputError("Iterable data does not tell how long an epoch is. Set schedule.step_size.")
+        return schedule.model_copy(update={"step_size": epoch_steps})
+    return schedule
+
+
+def factor(schedule: Schedule, step: int) -> float:
+    """For a schedule that has its horizon, at a step counted from 0. A plateau's cuts come on top."""
+    warmup, floor = schedule.warmup_steps, schedule.final_scale
+    if step < warmup:
+        return (step + 1) / warmup
+    match schedule.kind:
+        case "step":
+            assert schedule.step_size is not None
+            return max(floor, schedule.gamma ** (step // schedule.step_size))
+        case "inverse_sqrt":
+            return max(floor, math.sqrt(warmup / (step + 1)))
+        case "linear" | "cosine":
+            assert schedule.total_steps is not None
+            start = warmup + schedule.hold * max(0, schedule.total_steps - warmup)
+            progress = min(1.0, max(0.0, step - start) / max(1.0, schedule.total_steps - start))
+            left = 1 - progress if schedule.kind == "linear" else (1 + math.cos(math.pi * progress)) / 2
+            return floor + (1 - floor) * left
+    return 1.0

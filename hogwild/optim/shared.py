@@ -1,0 +1,257 @@
+"""`torch.optim.Optimizer`s that run the lock-free kernels on state in shared memory."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from hogwild.config import Optim
+from hogwild.errors import InputError, RunFailed
+from hogwild.optim import rules
+from hogwild.optim.state import Group, allocate_state
+from hogwild.shared.arena import shared_words
+
+if TYPE_CHECKING:
+    from hogwild.optim.updater import Updater
+
+Params = Iterable[Any]
+
+
+class _SharedRateGroup(dict[str, Any]):
+    """A parameter group whose "lr" is one number for all processes."""
+
+    def __init__(self, values: dict[str, Any], rate: Tensor) -> None:
+        super().__init__(values)
+        self.rate, self._cell = rate, rate.numpy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SharedRateGroup, (dict(self.items()), self.rate)
+
+    def __getitem__(self, key: str) -> Any:
+        return float(self._cell[0]) if key == "lr" else super().__getitem__(key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "lr":
+            self._cell[0] = float(value)
+        super().__setitem__(key, value)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def items(self) -> Any:
+        super().__setitem__("lr", self["lr"])
+        return super().items()
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
+
+class SharedOptimizer(torch.optim.Optimizer):
+    """The state is shared from the start. A step whose gradient is not finite is skipped."""
+
+    rule: ClassVar[str]
+    max_skipped_steps = Optim().max_skipped_steps
+    skip_streak = 0
+    """How many of this process's latest steps were skipped."""
+
+    def __init__(self, params: Params, options: dict[str, Any], **arguments: Any) -> None:
+        for key, value in options.items():
+            # `foreach` and `fused` choose among torch's kernels, and all give the same result.
+            if key not in ("foreach", "fused", "capturable", "differentiable"):
+                raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {key!r}")
+            if value and key in ("capturable", "differentiable"):
+                raise InputError(f"{type(self).__name__} cannot be {key}. Use torch's own optimiser.")
+        super().__init__(params, rules.complete(self.rule, arguments))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        values = self.param_groups.pop()
+        rules.check(values)
+        group = Group(self.rule, values)
+        parameters = _named(len(self.param_groups), values["params"])
+        allocate_state(group, parameters)
+        for name, parameter in parameters.items():
+            self.state[parameter] = group.state[name]
+        shared = _SharedRateGroup(values, shared_words("rate", 1).view(torch.float64))
+        shared["lr"] = values["lr"]
+        self.param_groups.append(shared)
+
+    def share_memory(self) -> Self:
+        """Does nothing, as everything is shared already."""
+        return self
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copies into the shared state, where torch would replace it. Takes torch's own state dicts too."""
+        saved_groups = state_dict["param_groups"]
+        if [len(g["params"]) for g in saved_groups] != [len(g["params"]) for g in self.param_groups]:
+            raise InputError("The state dict has other parameter groups than this optimiser.")
+        for group, saved in zip(self.param_groups, saved_groups, strict=True):
+            group.update({key: value for key, value in saved.items() if key != "params"})
+            for parameter, index in zip(group["params"], saved["params"], strict=True):
+                loaded = state_dict["state"].get(index, {})
+                for key, tensor in self.state[parameter].items():
+                    # torch's SGD keeps no count; having momentum is what says that it has stepped.
+                    fresh = {"step": int(bool(loaded)), "sum": group.get("initial_accumulator_value")}
+                    value = torch.as_tensor(fresh.get(key, 0) if loaded.get(key) is None else loaded[key])
+                    if value.ndim and value.numel() != 1 and value.shape != tensor.shape:
+                        raise InputError(f"The state dict's {key} does not have its parameter's shape.")
+                    tensor.copy_(value.reshape(()) if value.numel() == 1 else value)
+
+    def _updater(self) -> Updater:
+        from hogwild.optim.updater import Updater  # Only a process that steps pays for numba.
+
+        # The kernels hold raw addresses, which `share_memory()`, `spawn` and pickling all change.
+        layout = [
+            (rules.state_names(self.rule, group), [(p.data_ptr(), id(self.state[p])) for p in group["params"]])
+            for group in self.param_groups
+        ]
+        cached = vars(self).get("_cached")
+        if cached is None or cached[0] != layout:
+            groups, parameters = [], {}
+            for index, group in enumerate(self.param_groups):
+                named = _named(index, group["params"])
+                groups.append(Group(self.rule, group, {name: self.state[p] for name, p in named.items()}))
+                parameters |= named
+            cached = vars(self)["_cached"] = layout, Updater(groups, parameters)
+        updater: Updater = cached[1]
+        updater.refresh_arguments()
+        return updater
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).pop("_cached", None)
+        super().__setstate__(state)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        updater = self._updater()
+        if math.isfinite(updater.measure({})):
+            updater.apply(1.0, 1.0)
+            self.skip_streak = 0
+            return loss
+        self.skip_streak += 1
+        if self.skip_streak >= self.max_skipped_steps:
+            raise RunFailed(f"{self.skip_streak} steps in a row were skipped: {updater.culprit()}.")
+        warnings.warn(f"A step was skipped: {updater.culprit()}.", RuntimeWarning, stacklevel=3)
+        return loss
+
+
+def _named(group_index: int, parameters: Iterable[Tensor]) -> dict[str, Tensor]:
+    return {f"param_groups[{group_index}]['params'][{i}]": p for i, p in enumerate(parameters)}
+
+
+class SharedSGD(SharedOptimizer):
+    """`torch.optim.SGD` with shared state."""
+
+    rule = "sgd"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        arguments = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
+        super().__init__(params, options, lr=lr, weight_decay=weight_decay, maximize=maximize, **arguments)
+
+
+class SharedAdam(SharedOptimizer):
+    """`torch.optim.Adam` with shared state; on sparse gradients, `SparseAdam`."""
+
+    rule = "adam"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        **options: Any,
+    ) -> None:
+        arguments = {"betas": betas, "amsgrad": amsgrad, "decoupled_weight_decay": decoupled_weight_decay}
+        super().__init__(
+            params, options, lr=lr, eps=eps, weight_decay=weight_decay, maximize=maximize, **arguments
+        )
+
+
+class SharedAdamW(SharedAdam):
+    """`torch.optim.AdamW` with shared state."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options)
+
+
+class SharedAdagrad(SharedOptimizer):
+    """`torch.optim.Adagrad` with shared state."""
+
+    rule = "adagrad"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        arguments = {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value}
+        super().__init__(
+            params, options, lr=lr, eps=eps, weight_decay=weight_decay, maximize=maximize, **arguments
+        )
+
+
+class SharedRMSprop(SharedOptimizer):
+    """`torch.optim.RMSprop` with shared state."""
+
+    rule = "rmsprop"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        arguments = {"alpha": alpha, "momentum": momentum, "centered": centered}
+        super().__init__(
+            params, options, lr=lr, eps=eps, weight_decay=weight_decay, maximize=maximize, **arguments
+        )

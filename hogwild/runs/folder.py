@@ -1,0 +1,92 @@
+"""Making a run folder, and telling whether one is free. See docs/run-folder.md."""
+
+import re
+import time
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from hogwild.config import Config, read_file
+from hogwild.errors import InputError
+from hogwild.runs import live
+from hogwild.runs.files import write_atomically
+from hogwild.runs.summary import read_summary
+
+_OURS = ("summary.json", "config.toml", "metrics.jsonl", "logs", "checkpoints", "code", "artifacts", "tensorboard")
+
+
+def new_run_dir(task_name: str) -> Path:
+    """Makes an empty folder under runs/ that no other launcher has."""
+    stem = f"{re.split('[:.]', task_name)[-1].lower()}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in count(1):
+        path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        return path
+    raise AssertionError
+
+
+def require_free(run_dir: Path, *, resume: bool) -> None:
+    """Refuses a folder in which starting would overwrite something."""
+    if run_dir.exists() and not run_dir.is_dir():
+        raise InputError(f"The run folder {run_dir} is a file. Choose another --run-dir.")
+    taken = [name for name in _OURS if (run_dir / name).exists()]
+    if "summary.json" in taken:
+        if not resume:
+            raise InputError(f"{run_dir} already holds a run. Add --resume, or choose another --run-dir.")
+        read_summary(run_dir)  # Refuses a newer format.
+    elif taken:
+        raise InputError(f"{run_dir} already has a {taken[0]}, and is not a run. Choose another --run-dir.")
+
+
+def require_idle(run_dir: Path) -> None:
+    if live.is_live(run_dir):
+        raise live.in_use(run_dir)
+
+
+def has_checkpoint(run_dir: Path) -> bool:
+    return any((run_dir / "checkpoints").glob("last-*"))
+
+
+def set_aside_attempt(run_dir: Path) -> Path | None:
+    """Clears the way for starting afresh, and keeps what an attempt with no checkpoint has left."""
+    left = [name for name in _OURS if name != "summary.json" and (run_dir / name).exists()]
+    if not left:
+        return None
+    aside = next(path for n in count(1) if not (path := run_dir / f"attempt-{n}").exists())
+    aside.mkdir()
+    for name in left:
+        (run_dir / name).rename(aside / name)
+    return aside
+
+
+def write_config(run_dir: Path, config: Config) -> None:
+    write_atomically(run_dir / "config.toml", tomli_w.dumps(config.stored()).encode())
+
+
+def read_config(run_dir: Path) -> dict[str, Any]:
+    if not (run_dir / "summary.json").is_file():
+        raise InputError(f"{run_dir} is not a run folder: it has no summary.json.")
+    read_summary(run_dir)
+    return read_file(run_dir / "config.toml")
+
+
+def check_artifacts(artifacts: Mapping[str, bytes]) -> None:
+    for name, content in artifacts.items():
+        if not re.fullmatch(r"\w[\w.-]*", name) or not isinstance(content, bytes):
+            raise InputError(f"context.artifacts[{name!r}] must be bytes, under a plain file name.")
+
+
+def write_artifacts(run_dir: Path, artifacts: Mapping[str, bytes]) -> None:
+    for name, content in artifacts.items():
+        (run_dir / "artifacts").mkdir(exist_ok=True)
+        write_atomically(run_dir / "artifacts" / name, content)
+
+
+def read_artifacts(run_dir: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in (run_dir / "artifacts").glob("[!.]*")}

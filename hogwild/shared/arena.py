@@ -1,0 +1,169 @@
+"""Flat, aligned blocks of shared memory, and tensors that point into them."""
+
+import ctypes
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ALIGN_BYTES = 64
+Tensors = dict[str, Tensor]
+_MADV_HUGEPAGE = 14
+
+
+class SharedFile:
+    """Anonymous memory with a descriptor. The kernel frees it with its last user, however that one dies."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    @classmethod
+    def create(cls, label: str, size_bytes: int = 0) -> "SharedFile":
+        file = cls(os.memfd_create(f"hogwild-{label}"))
+        os.ftruncate(file.fd, size_bytes)
+        return file
+
+    def write(self, content: memoryview | bytes, offset: int) -> None:
+        rest = memoryview(content)
+        while rest:  # One call writes at most 2 GB.
+            written = os.pwrite(self.fd, rest, offset)
+            rest, offset = rest[written:], offset + written
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.fd)
+
+
+def shared_storage(label: str, size_bytes: int) -> torch.UntypedStorage:
+    """Zeros that torch itself knows to be shared.
+
+    A tensor made by `frombuffer` would be moved elsewhere by `share_memory()` and by torch's pickler.
+    """
+    size_bytes = max(size_bytes, ALIGN_BYTES)
+    file = SharedFile.create(label, size_bytes)
+    return map_storage(file.fd, size_bytes)
+
+
+def map_storage(fd: int, size_bytes: int) -> torch.UntypedStorage:
+    storage: torch.UntypedStorage = torch.UntypedStorage._new_shared_fd_cpu(fd, size_bytes)
+    # Only a hint: it spares large tables most TLB misses, where the administrator allows it.
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(size_bytes), _MADV_HUGEPAGE)
+    return storage
+
+
+def shared_words(label: str, count: int) -> Tensor:
+    return torch.empty(0, dtype=torch.int64).set_(shared_storage(label, 8 * count), 0, (count,))
+
+
+def aligned(size_bytes: int, to: int = ALIGN_BYTES) -> int:
+    return -(-size_bytes // to) * to
+
+
+def size_of(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill their memory, in whatever order: then a kernel can walk it flat."""
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
+
+
+def lay_out(like: Mapping[str, Tensor], allocate: Callable[[int], torch.UntypedStorage]) -> Tensors:
+    """Tensors with the given shapes, types and memory orders, packed into one block per type.
+
+    Each is made by `set_` and not by slicing: slices would share one version counter, and a write
+    to one would fail the backward pass through all the others.
+    """
+    sizes: dict[torch.dtype, int] = defaultdict(int)
+    offsets = {}
+    for name, tensor in like.items():
+        offsets[name] = sizes[tensor.dtype] // tensor.itemsize
+        sizes[tensor.dtype] += aligned(tensor.nbytes)
+    blocks = {dtype: allocate(size) for dtype, size in sizes.items()}
+    return {
+        name: view(blocks[t.dtype], t.dtype, offsets[name], t.shape, t.stride() if is_dense(t) else ())
+        for name, t in like.items()
+    }
+
+
+def view(
+    block: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: torch.Size, stride: tuple[int, ...]
+) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=block.device).set_(block, offset, shape, stride)
+
+
+def template(
+    tensor: Tensor, dtype: torch.dtype | None = None, order: torch.memory_format | None = None
+) -> Tensor:
+    """A stand-in for `lay_out` that takes no memory."""
+    if order is not None:
+        return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="meta", memory_format=order)
+    if not is_dense(tensor):
+        return template(tensor, dtype, torch.contiguous_format)
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype or tensor.dtype, device="meta")
+
+
+def shared_zeros(label: str, like: Mapping[str, Tensor]) -> Tensors:
+    return lay_out(like, lambda size_bytes: shared_storage(label, size_bytes))
+
+
+def move_in(label: str, tensors: Mapping[str, Tensor], like: Mapping[str, Tensor] | None = None) -> Tensors:
+    """Moves tensors into shared memory in place, one at a time, and returns their shared views."""
+    shared = shared_zeros(label, like or tensors)
+    for name, tensor in tensors.items():
+        shared[name].copy_(tensor.detach())
+        tensor.data = shared[name]
+    return shared
+
+
+def blocks_of(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
+    """The blocks that the tensors lie in, as flat bytes, by address."""
+    storages = {storage.data_ptr(): storage for storage in (t.untyped_storage() for t in tensors)}
+    return {
+        address: torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        for address, storage in storages.items()
+    }
+
+
+class Mirror:
+    """A second set of blocks with the layout of the first, so that copying takes one move per block."""
+
+    def __init__(self, source: Mapping[str, Tensor], allocate: Callable[[int], torch.UntypedStorage]) -> None:
+        originals = blocks_of(source.values())
+        copies = {address: allocate(block.nbytes) for address, block in originals.items()}
+        self.pairs = [
+            (torch.empty(0, dtype=torch.uint8, device=copy.device).set_(copy)[: len(block)], block)
+            for copy, block in zip(copies.values(), originals.values(), strict=True)
+        ]
+        self.tensors = {
+            name: view(
+                copies[t.untyped_storage().data_ptr()], t.dtype, int(t.storage_offset()), t.shape, t.stride()
+            )
+            for name, t in source.items()
+        }
+
+    def refresh(self) -> None:
+        for copy, original in self.pairs:
+            if copy.is_cpu and original.is_cpu:  # numpy starts no threads on the ranks' cores.
+                np.copyto(copy.numpy(), original.numpy())
+            else:
+                copy.copy_(original, non_blocking=True)
+
+
+def private_storage(size_bytes: int) -> torch.UntypedStorage:
+    """Allocated by numpy, which asks for huge pages and so fills large blocks much faster."""
+    return torch.from_numpy(np.empty(max(size_bytes, 1), np.uint8)).untyped_storage()
+
+
+def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
+    for name, tensor in tensors.items():
+        if not tensor.is_floating_point() or not tensor.numel():
+            continue
+        values = tensor.detach().cpu()
+        array = (values if values.itemsize >= 4 else values.float()).numpy()
+        if not (np.isfinite(array.min()) and np.isfinite(array.max())):  # Both pass a NaN on.
+            return name
+    return None
