@@ -1,0 +1,1 @@
+"""Prequential description length: how many bits a learner needs to send held-out examples."""
