@@ -90,6 +90,14 @@ class Launch:
         self.process.wait()
         self._scratch.cleanup()
 
+    @property
+    def pid(self) -> int:
+        return self.process.pid
+
+    def status(self) -> int | None:
+        """The exit status, or None while it runs."""
+        return self.process.poll()
+
     def wait(self, timeout_s: float = 3600) -> Run:
         """The run, once it has finished or been stopped by a signal."""
         try:

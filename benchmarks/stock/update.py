@@ -113,6 +113,12 @@ class Update:
                 self._row_decay.append((group, amount, name == "adamw"))
         return _optimizer(SPARSE_OPTIMIZERS[name], groups, arguments, fused=False)
 
+    def share_memory(self) -> None:
+        """Shares the state of those optimisers that can, with processes that are forked later."""
+        for optimizer in self._optimizers:
+            if hasattr(optimizer, "share_memory"):
+                optimizer.share_memory()
+
     def step(self, number: int) -> None:
         """Applies the gradients as global step `number`, and clears them."""
         config = self._config

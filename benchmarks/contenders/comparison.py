@@ -1,0 +1,175 @@
+"""Throughput of several contenders on several cases, in interleaved rounds, and its tables."""
+
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import click
+
+from benchmarks.contenders import CEILING, LABELS, OURS, PEERS, measures
+from benchmarks.frame import Report, Row, Spread, interleave, machine, ratio, spread, table
+from benchmarks.tasks import SYNTHETIC
+from hogwild import config
+from hogwild.errors import RunFailed
+
+F = TypeVar("F", bound=Callable[..., Any])
+CONTENDERS = [OURS, *PEERS, CEILING]
+
+workers_option = click.option(
+    "--workers",
+    type=click.IntRange(1, config.MAX_WORKERS),
+    default=min(8, len(machine.cores())),
+    help="Ranks of each contender.",
+)
+gpus_option = click.option("--gpus", metavar="0,1", help="Put every contender on these GPUs.")
+set_option = click.option(
+    "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="A config key, for every contender."
+)
+rounds_option = click.option("--rounds", type=click.IntRange(min=1), default=5, help="Interleaved rounds.")
+
+
+def contender_option(known: Sequence[str], default: Sequence[str] | None = None) -> Callable[[F], F]:
+    return click.option(
+        "--contender", "contenders", multiple=True, type=click.Choice(known), default=default or known
+    )
+
+
+def window_options(command: F) -> F:
+    seconds = click.FloatRange(min=0, min_open=True)
+    command = click.option("--seconds", type=seconds, default=2.0, help="The length of a window.")(command)
+    return click.option("--warmup", type=seconds, default=0.5, help="Seconds left out before it.")(command)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A workload (built in, or any task) under given settings."""
+
+    workload: str
+    workers: int
+    gpus: str | None = None
+    assignments: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> Row:
+        options = shlex.join(self.assignments)
+        return {"workload": self.workload, "workers": self.workers, "gpus": self.gpus, "options": options}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        named = {"task.name": SYNTHETIC.get(self.workload, self.workload), "workers": self.workers}
+        settings = (
+            config.parse_assignments(self.assignments) | named | ({"gpus": self.gpus} if self.gpus else {})
+        )
+        config.validate(config.nest(settings))
+        return settings
+
+    def suits(self, contender: str) -> bool:
+        return (self.workload, contender) != ("tables", "fused")  # torch fuses no sparse optimiser.
+
+
+def label(row: Mapping[str, Any]) -> str:
+    parts = [f"`{row['workload']}`", f"{row['workers']} ranks" if row["workers"] > 1 else "1 rank"]
+    return ", ".join([*parts, *filter(None, [row["gpus"] and f"GPU {row['gpus']}", row["options"]])])
+
+
+def run_rounds(
+    report: Report,
+    cases: Sequence[Case],
+    contenders: Sequence[str],
+    rounds: int,
+    measure: Callable[[str, dict[str, Any]], Row],
+) -> None:
+    """Replaces all that the report has on these cases, since ratios hold only within one set of rounds."""
+    entries = [(case, contender) for case in cases for contender in contenders if case.suits(contender)]
+    for case in cases:
+        report.drop(**case.key)
+    for number, (case, contender) in interleave(entries, rounds):
+        row = measures.or_crash(measure, contender, case.settings | {"seed": number})
+        report.add(case.key | {"contender": contender, "round": number}, row)
+        show(f"round {number + 1}: {label(case.key)}: {contender}", row)
+
+
+def show(what: str, row: Row) -> None:
+    """One line of progress."""
+    figures = (f"{name} {value:,.6g}" for name, value in row.items() if isinstance(value, int | float))
+    click.echo(f"{what}: {'crashed: ' + cause(row) if 'crashed' in row else ', '.join(figures)}", err=True)
+
+
+def cause(row: Row) -> str:
+    return str(row["crashed"]).strip().splitlines()[-1][:200]
+
+
+def by_case(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    cases: dict[str, list[Row]] = {}
+    for row in rows:
+        cases.setdefault(label(row), []).append(row)
+    return cases
+
+
+def figures(rows: Iterable[Row], contender: str, field: str = "samples_per_s") -> dict[int, float]:
+    """By round, leaving out the rounds in which it crashed."""
+    return {row["round"]: row[field] for row in rows if row["contender"] == contender and field in row}
+
+
+def cell(rows: Sequence[Row], contender: str, field: str, spec: str) -> str:
+    values = figures(rows, contender, field).values()
+    crashes = sum("crashed" in row for row in rows if row["contender"] == contender)
+    if not values:
+        return "crashed" if crashes else "-"
+    return f"{spread(values):{spec}}" + (
+        f", crashed in {crashes} of {crashes + len(values)}" if crashes else ""
+    )
+
+
+def field_table(rows: Sequence[Row], field: str, spec: str) -> str:
+    """A line per case and a column per contender."""
+    present = [name for name in LABELS if any(row["contender"] == name for row in rows)]
+    lines = [
+        [name, *(cell(case, who, field, spec) for who in present)] for name, case in by_case(rows).items()
+    ]
+    return table(["", *map(LABELS.get, present)], lines)
+
+
+def best_peer(rows: Sequence[Row]) -> str | None:
+    medians = {name: spread(rates.values()).median for name in PEERS if (rates := figures(rows, name))}
+    return max(medians, key=medians.__getitem__, default=None)
+
+
+def ratio_table(rows: Sequence[Row]) -> str:
+    """Our rate over each rival's, taken round by round."""
+
+    def over(case: Sequence[Row], rival: str | None) -> str:
+        found: Spread | None = ratio(figures(case, OURS), figures(case, rival)) if rival else None
+        return f"{found:.2f}" if found else "-"
+
+    lines = []
+    for name, case in by_case(rows).items():
+        best = best_peer(case)
+        lines.append(
+            [
+                name,
+                *(over(case, rival) for rival in (CEILING, "stock", "ddp", best)),
+                LABELS.get(best or "", "-"),
+            ]
+        )
+    header = [
+        "",
+        "share of the ceiling",
+        "times mnist_hogwild",
+        "times DDP",
+        "times the best peer",
+        "best peer",
+    ]
+    return table(header, lines)
+
+
+def crash_notes(rows: Iterable[Row]) -> list[str]:
+    notes = {f"- {LABELS[row['contender']]}, {label(row)}: {cause(row)}" for row in rows if "crashed" in row}
+    return ["Crashes:", "\n".join(sorted(notes))] if notes else []
+
+
+def fail_if_ours_crashed(rows: Iterable[Row]) -> None:
+    for row in rows:
+        if row["contender"] == OURS and "crashed" in row:
+            raise RunFailed(f"hogwild itself crashed. {row['crashed']}")

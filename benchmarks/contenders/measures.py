@@ -1,0 +1,137 @@
+"""What is measured of a contender, all of it from the logs that its ranks write."""
+
+import itertools
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.contenders import Started, start
+from benchmarks.frame import MB, Row, tree_pss
+from hogwild.errors import InputError
+
+NEVER = 10**12
+ENDLESS = {"max_steps": NEVER, "epochs": NEVER, "eval.every_steps": NEVER, "probe.seeds": 1}
+"""Settings under which a contender only trains, until it is killed."""
+LOG_EVERY_S = 0.25
+POLL_S = 0.1
+TIMEOUT_S = 240.0
+
+
+class Crashed(Exception):
+    """A contender ended, or hung, before it could be measured."""
+
+
+class Log:
+    """The records so far of a log that another process is writing."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
+        self.records: list[Row] = []
+
+    def refresh(self) -> list[Row]:
+        if self._path.exists():
+            with self._path.open("rb") as file:
+                file.seek(self._offset)
+                *lines, partial = file.read().split(b"\n")
+                self._offset = file.tell() - len(partial)
+            self.records += map(json.loads, lines)
+        return self.records
+
+
+def rank_logs(started: Started, ranks: int) -> list[Log]:
+    return [Log(started.run_dir / "logs" / f"train_{rank}.jsonl") for rank in range(ranks)]
+
+
+def polling(started: Started, timeout_s: float = TIMEOUT_S) -> Iterator[bool]:
+    """Yields whenever it is time to look at the logs again: True once the contender has finished."""
+    deadline = time.monotonic() + timeout_s
+    while (status := started.status()) is None:
+        yield False
+        if time.monotonic() > deadline:
+            raise Crashed(f"Not done after {timeout_s:g} s.\n{started.output()}")
+        time.sleep(POLL_S)
+    if status == 2:
+        raise InputError(started.output().rpartition("Error: ")[2])
+    if status == 0:
+        yield True
+    raise Crashed(f"It ended with status {status}.\n{started.output()}")
+
+
+def window_rate(ranks: Sequence[Sequence[Row]], warmup_s: float, seconds: float) -> float | None:
+    """Samples/s of all ranks in a window that opens `warmup_s` after the last rank's first record.
+    None until every rank has logged past its end."""
+    if not all(ranks):
+        return None
+    opens = max(records[0]["time"] for records in ranks) + warmup_s
+    if min(records[-1]["time"] for records in ranks) < opens + seconds:
+        return None
+    samples = 0.0
+    for records in ranks:
+        totals = list(itertools.accumulate(record["samples"] for record in records))
+        before, after = np.interp([opens, opens + seconds], [record["time"] for record in records], totals)
+        samples += after - before
+    return float(samples / seconds)
+
+
+def rank_count(contender: str, settings: Mapping[str, Any]) -> int:
+    return 1 if contender == "one-process" else int(settings["workers"])
+
+
+def _memory(started: Started) -> Row:
+    sizes = tree_pss(started.pid)
+    return {"pss_mb": sum(sizes.values()) / MB, "processes": len(sizes)}
+
+
+def _startup_s(started: Started, logs: Sequence[Log]) -> float:
+    return float(max(log.records[0]["time"] for log in logs) - started.launched_at)
+
+
+def throughput(contender: str, settings: Mapping[str, Any], warmup_s: float, seconds: float) -> Row:
+    """Steady samples/s, then summed PSS once the window has closed."""
+    with start(contender, {"log.every_s": LOG_EVERY_S, **settings, **ENDLESS}) as started:
+        logs = rank_logs(started, rank_count(contender, settings))
+        for _ in polling(started, TIMEOUT_S + seconds):
+            if (rate := window_rate([log.refresh() for log in logs], warmup_s, seconds)) is not None:
+                break
+        return {"samples_per_s": rate, "first_records_s": _startup_s(started, logs)} | _memory(started)
+
+
+def startup(contender: str, settings: Mapping[str, Any]) -> Row:
+    """Seconds from the command, in a fresh interpreter, until every rank has finished a step."""
+    with start(contender, {**settings, **ENDLESS, "log.every_steps": 1}, cold=True) as started:
+        logs = rank_logs(started, rank_count(contender, settings))
+        for _ in polling(started):
+            if all(log.records or log.refresh() for log in logs):
+                break
+        return {"startup_s": _startup_s(started, logs)}
+
+
+def time_to_target(
+    contender: str, settings: Mapping[str, Any], metric: str, reached: Callable[[float], bool]
+) -> Row:
+    """The training seconds and steps of the first snapshot that is good enough; None if none is."""
+    with start(contender, {"log.every_s": LOG_EVERY_S, **settings}) as started:
+        log = Log(started.run_dir / "logs" / "eval.jsonl")
+        for finished in polling(started):
+            for record in log.refresh():
+                if (score := record["values"][metric]) is not None and reached(score):
+                    return {"seconds": record["train_seconds"], "steps": record["step"], "score": score}
+            if finished:
+                break
+        return {
+            "seconds": None,
+            "steps": None,
+            "score": log.records[-1]["values"][metric] if log.records else None,
+        }
+
+
+def or_crash(measure: Callable[..., Row], *arguments: Any) -> Row:
+    """The measurement, or a row that says how the contender crashed."""
+    try:
+        return measure(*arguments)
+    except Crashed as crash:
+        return {"crashed": str(crash)}

@@ -1,0 +1,152 @@
+"""`python -m benchmarks target`: seconds to a given quality on real data, each at its best rate."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from benchmarks import charts
+from benchmarks.contenders import LABELS, OURS, PEERS, comparison, measures
+from benchmarks.frame import Report, Row, interleave, report_options, spread, table
+from benchmarks.tasks import FASHION, RATINGS
+from benchmarks.tasks.options import fashion_option, located, ratings_option
+
+SEARCH_SEEDS = (100, 101)
+"""Apart from the timed seeds, so that no contender is timed on a run that was chosen for its luck."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    task: str
+    metric: str
+    value: float
+    higher_is_better: bool
+    rates: tuple[float, ...]
+    every_steps: int
+    max_steps: int
+    contenders: tuple[str, ...]
+
+    def reached(self, score: float) -> bool:
+        return score >= self.value if self.higher_is_better else score <= self.value
+
+
+GOALS = {
+    "fashion": Goal(FASHION, "accuracy", 0.86, True, (2.5e-4, 5e-4, 1e-3), 625, 11_250, (OURS, *PEERS)),
+    "ratings": Goal(
+        RATINGS,
+        "rmse",
+        0.855,
+        False,
+        (0.02, 0.04, 0.08),
+        355,
+        4_260,
+        (OURS, *(peer for peer in PEERS if peer != "fused"), "surprise"),
+    ),
+}
+
+
+class Race:
+    """The contenders on one problem."""
+
+    def __init__(self, report: Report, goal: Goal, key: Row, settings: dict[str, Any]) -> None:
+        self._report, self._goal, self._key = report, goal, key
+        limits = {"eval.every_steps": goal.every_steps, "max_steps": goal.max_steps, "epochs": measures.NEVER}
+        self._settings = {"task.name": goal.task} | limits | settings
+
+    def best_rate(self, contender: str) -> float:
+        """The rate that takes the fewest steps. A contender's steps cost the same at any rate, and unlike
+        seconds they can be counted on a busy machine."""
+        steps = {}
+        for rate in self._goal.rates:
+            rows = [self._searched(contender, rate, seed) for seed in SEARCH_SEEDS]
+            steps[rate] = statistics.mean(row.get("steps") or 2 * self._goal.max_steps for row in rows)
+        return min(steps, key=steps.__getitem__)
+
+    def _searched(self, contender: str, rate: float, seed: int) -> Row:
+        key = self._key | {"stage": "search", "contender": contender, "lr": rate, "round": seed}
+        if not self._report.select(**key):
+            self._report.add(key, self._run(contender, rate, seed))
+        return self._report.select(**key)[0]
+
+    def time(self, contenders: Sequence[str], seeds: Sequence[int]) -> None:
+        rates = {contender: self.best_rate(contender) for contender in contenders}
+        for seed, contender in interleave(contenders, seeds):
+            key = self._key | {"stage": "timed", "contender": contender, "round": seed}
+            self._report.add(key, {"lr": rates[contender]} | self._run(contender, rates[contender], seed))
+
+    def _run(self, contender: str, rate: float, seed: int) -> Row:
+        settings = self._settings | {"lr": rate, "seed": seed}
+        row = measures.or_crash(
+            measures.time_to_target, contender, settings, self._goal.metric, self._goal.reached
+        )
+        comparison.show(f"{self._key['workload']}: {contender}, lr {rate:g}, seed {seed}", row)
+        return row
+
+
+def _seconds(rows: Sequence[Row]) -> str:
+    """A seed that never got there counts as slower than any that did."""
+    if all("crashed" in row for row in rows):
+        return "crashed"
+    times = [row.get("seconds") or math.inf for row in rows]
+    return f"{spread(times):.2f}".replace("inf", "never")
+
+
+def _table(rows: Sequence[Row]) -> str:
+    lines = []
+    for contender, name in LABELS.items():
+        if own := [row for row in rows if row["contender"] == contender]:
+            steps = [row["steps"] for row in own if row.get("steps")]
+            median = f"{statistics.median(steps):,.0f}" if steps else "-"
+            lines.append([name, _seconds(own), f"{len(steps)} of {len(own)}", median, f"{own[-1]['lr']:g}"])
+    return table(["", "seconds", "seeds that got there", "batches", "best rate"], lines)
+
+
+@click.command()
+@click.option("--problem", "problems", multiple=True, type=click.Choice(list(GOALS)), default=list(GOALS))
+@fashion_option
+@ratings_option
+@comparison.contender_option([OURS, *PEERS, "surprise"])
+@click.option("--seed", "seeds", multiple=True, type=click.IntRange(min=0), default=range(5))
+@click.option("--search-only", is_flag=True, help="Find the best rates, and time nothing yet.")
+@comparison.workers_option
+@comparison.gpus_option
+@comparison.set_option
+@report_options
+def main(
+    problems: tuple[str, ...],
+    fashion_mnist: str,
+    ratings: str | None,
+    contenders: tuple[str, ...],
+    seeds: tuple[int, ...],
+    search_only: bool,
+    workers: int,
+    gpus: str | None,
+    assignments: tuple[str, ...],
+    out: Path,
+    fresh: bool,
+) -> None:
+    """Compare the seconds to a target accuracy or RMSE.
+
+    The clock starts at the first step; see `startup` for what comes before. It keeps running while
+    snapshots are scored, for every contender but scikit-surprise. The search for each contender's rate is
+    kept in the report, and is not repeated.
+    """
+    flags = {"fashion": (fashion_mnist, "--fashion-mnist"), "ratings": (ratings, "--ratings")}
+    data = {problem: located(*flags[problem]) for problem in problems}
+    report = Report("target", out, fresh)
+    for problem in problems:
+        goal, case = GOALS[problem], comparison.Case(problem, workers, gpus, assignments)
+        settings = case.settings | {"task.name": goal.task, "task.data": data[problem]}
+        race = Race(report, goal, case.key, settings)
+        race.time([name for name in contenders if name in goal.contenders], () if search_only else seeds)
+    blocks = []
+    for name, rows in comparison.by_case(report.select(stage="timed")).items():
+        goal = GOALS[rows[0]["workload"]]
+        blocks += [f"{name}: to {goal.metric} {goal.value}.", _table(rows)]
+    report.publish("Time to a target", *blocks, *comparison.crash_notes(report.rows))
+    charts.draw_if_possible(report.path)
+    comparison.fail_if_ours_crashed(report.rows)
