@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,21 +20,12 @@ if TYPE_CHECKING:
 Size = tuple[int, int]
 """Height and width."""
 
-SUFFIXES = (
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-)
+_SUFFIX = re.compile(r"\.(avif|bmp|gif|jfif|jp2|jpe?g|p[bgnp]m|png|tiff?|webp)$", re.IGNORECASE)
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
+
+
+def has_image_suffix(name: str) -> bool:
+    return bool(_SUFFIX.search(name))
 
 
 def is_litter(name: str) -> bool:

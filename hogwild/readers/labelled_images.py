@@ -252,10 +252,10 @@ def _read_folders(root: Path, size: Size | None) -> dict[str, Split]:
         folders = {"train": root}
 
     files: dict[str, list[Path]] = {split: [] for split in folders}
-    left_out = []
+    left_out: list[Path] = []
     for file in _files_under(root):
         split = next((split for split, folder in folders.items() if file.is_relative_to(folder)), None)
-        (files[split] if split and file.suffix.lower() in images.SUFFIXES else left_out).append(file)
+        (files[split] if split and images.has_image_suffix(file.name) else left_out).append(file)
     splits = {}
     for split, folder in sorted(folders.items(), key=lambda item: item[0] != "train"):
         labelled = [file for file in files[split] if file.parent != folder]

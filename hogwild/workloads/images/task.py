@@ -137,7 +137,7 @@ class Images(hogwild.Task):
         return self._dataset(self.train)
 
     def val_data(self) -> Dataset[Any] | None:
-        return self.val and self._dataset(self.val)
+        return None if self.val is None else self._dataset(self.val)
 
     def _dataset(self, split: Split) -> Dataset[Any]:
         budget_bytes = self.context.config.cache.size_bytes

@@ -1,0 +1,158 @@
+"""`hogwild prepare eqa`: builds the folder that the `eqa` task reads."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from hogwild.errors import InputError
+
+if TYPE_CHECKING:
+    from hogwild.readers.images import Size
+    from hogwild.workloads.eqa.build import Encoded, Question
+    from hogwild.workloads.eqa.frames import Frames, Route
+
+_PATH = click.Path(exists=True, path_type=Path)
+_OPTIONS_OF = {
+    "table": {"val", "test", "images", "columns", "size", "holdout", "seed"},
+    "habitat": {"images", "size", "num_frames"},
+    "frames": {"images", "columns", "size"},
+    "generate": {"seed"},
+}
+
+
+def _parse_size(context: click.Context, option: click.Parameter, text: str | None) -> Size | None:
+    if text is None:
+        return None
+    sides = text.lower().split("x")
+    if len(sides) > 2 or not all(side.isdecimal() and int(side) for side in sides):
+        raise click.BadParameter(f"{text!r} is not a size. Write 224, or 96x128 for height and width.")
+    return int(sides[0]), int(sides[-1])
+
+
+def _parse_columns(context: click.Context, option: click.Parameter, pairs: Sequence[str]) -> dict[str, str]:
+    if malformed := [pair for pair in pairs if "=" not in pair]:
+        raise click.BadParameter(f"{malformed[0]!r} is not WHAT=NAME. Write it like env=building.")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+@click.command()
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.option("--table", type=_PATH, help="Source: CSV or JSON Lines of question, answer, env and images.")
+@click.option("--habitat", type=_PATH, help="Source: habitat-lab's folder of episodes.")
+@click.option("--frames", type=_PATH, help="Source: a table of env, idx and images for FOLDER's questions.")
+@click.option("--generate", metavar="HOUSES", type=click.IntRange(min=3), help="Source: the generated world.")
+@click.option("--images", type=_PATH, help="A folder or zip of images, or the folder of habitat-lab's tars.")
+@click.option("--val", type=_PATH, help="A table of validation questions.")
+@click.option("--test", type=_PATH, help="A table of test questions.")
+@click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    metavar="WHAT=NAME",
+    callback=_parse_columns,
+    help="As in env=building.",
+)
+@click.option("--size", metavar="HxW", callback=_parse_size, help="Default: the images' own, at most 224.")
+@click.option("--num-frames", default=5, type=click.IntRange(min=0), help="Per habitat path; 0 keeps all.")
+@click.option(
+    "--holdout",
+    type=click.FloatRange(0, 1, max_open=True),
+    help="The share of training environments to validate on. Default: 0.1 if there is no other split.",
+)
+@click.option("--seed", default=0, type=click.IntRange(min=0), help="For --holdout and --generate.")
+def eqa(folder: Path, **options: Any) -> None:
+    """Build FOLDER for the eqa task from one source. Without --images it serves task.input_type=ques only."""
+    context = click.get_current_context()
+    given = {name for name in options if context.get_parameter_source(name) != ParameterSource.DEFAULT}
+    sources = given & _OPTIONS_OF.keys()
+    if len(sources) != 1:
+        raise InputError(f"Give exactly one of {', '.join(f'--{source}' for source in _OPTIONS_OF)}.")
+    (source,) = sources
+    for parameter in context.command.params:
+        if parameter.name in given - sources - _OPTIONS_OF[source]:
+            raise InputError(f"{parameter.opts[0]} has no meaning with --{source}. Remove it.")
+    build = {"table": _table, "habitat": _habitat, "frames": _frames, "generate": _generate}[source]
+    build(folder, **{name: options[name] for name in sources | _OPTIONS_OF[source]})  # type: ignore[operator]
+
+
+def _table(
+    folder: Path,
+    table: Path,
+    val: Path | None,
+    test: Path | None,
+    images: Path | None,
+    columns: dict[str, str],
+    size: Size | None,
+    holdout: float | None,
+    seed: int,
+) -> None:
+    from hogwild.workloads.eqa import from_table
+
+    tables = {split: path for split, path in {"train": table, "val": val, "test": test}.items() if path}
+    source = from_table.ImageSource(images) if images else None
+    questions = from_table.read_questions(tables, source, columns)
+    splits = {question.split for question in questions}
+    if holdout and "val" in splits:
+        raise InputError("The tables have a validation split of their own. Remove --holdout.")
+    if holdout or (holdout is None and splits == {"train"}):
+        questions = from_table.hold_out(questions, holdout or 0.1, seed)
+    _write(folder, questions, source and _decoded(source.read(_frame_names(questions)), size, questions))
+
+
+def _habitat(folder: Path, habitat: Path, images: Path | None, size: Size | None, num_frames: int) -> None:
+    from hogwild.workloads.eqa.from_habitat import Habitat
+
+    source = Habitat(habitat, images, num_frames or None)
+    frames = _decoded(source.images(), size, source.questions) if images else None
+    _write(folder, source.questions, frames, answers=source.answers)
+
+
+def _frames(
+    folder: Path, frames: Path, images: Path | None, columns: dict[str, str], size: Size | None
+) -> None:
+    from hogwild.workloads.eqa import build, files, from_table
+    from hogwild.workloads.eqa.frames import write_frames
+
+    source = from_table.ImageSource(images or frames.parent)
+    routes = from_table.read_routes(folder, frames, source, columns)
+    with build.in_place_when_done(files.locate(folder)["frames"]) as partial:
+        write_frames(partial, routes, _decoded(source.read(_frame_names(routes)), size, routes))
+    click.echo(f"Added the frames of {len(routes):,} questions to {folder}.")
+
+
+def _generate(folder: Path, generate: int, seed: int) -> None:
+    from hogwild.workloads.eqa import world
+
+    questions, frames = world.generate(generate, seed)
+    _write(folder, questions, frames.items(), generated=True)
+
+
+def _frame_names(routes: Sequence[Route]) -> list[Any]:
+    return list(dict.fromkeys(frame for route in routes for frame in route.frames))
+
+
+def _decoded(images: Encoded, size: Size | None, routes: Sequence[Route]) -> Frames:
+    from rich.console import Console
+    from rich.progress import track
+
+    from hogwild.workloads.eqa.build import decode
+
+    yield from track(decode(images, size), "Frames", len(_frame_names(routes)), console=Console(stderr=True))
+
+
+def _write(folder: Path, questions: Sequence[Question], frames: Frames | None, **how: Any) -> None:
+    from hogwild.workloads.eqa.build import write_folder
+
+    vocabulary = write_folder(folder, questions, frames, **how)
+    envs = Counter(split for split, _ in {(question.split, question.env) for question in questions})
+    for split, count in Counter(question.split for question in questions).items():
+        click.echo(f"{split}: {count:,} questions in {envs[split]:,} environments")
+    click.echo(f"{len(vocabulary.words):,} words and {len(vocabulary.answers):,} answers")
+    blind = "" if frames is not None else " --set task.input_type=ques   # no --images were given"
+    click.echo(f"Train with: hogwild-launch --set task.data={folder}{blind}")

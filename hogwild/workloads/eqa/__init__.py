@@ -1,0 +1,1 @@
+"""Embodied question answering: the question-answering half of EmbodiedQA (Das et al. 2018)."""

@@ -1,0 +1,221 @@
+"""The `eqa` task."""
+
+import copy
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import Dataset, TensorDataset
+
+import hogwild
+from hogwild.workloads.eqa import checkpoints, world
+from hogwild.workloads.eqa.files import SPLITS, Questions, locate, read_envs, read_questions, read_vocabulary
+from hogwild.workloads.eqa.frames import PADDING, FrameFile
+from hogwild.workloads.eqa.models import AttentionModel, FrameEncoder, QuestionModel
+
+logger = logging.getLogger(__name__)
+
+ALL_FRAMES = -1
+_FRAMES_PER_PASS = 16
+
+Batch = list[torch.Tensor]
+"""Rows, questions and answers; with images, also frames or their features, and the mask."""
+
+
+class Eqa(hogwild.Task):
+    """Answers questions about environments. docs/eqa.md describes the options and the files."""
+
+    def __init__(
+        self,
+        data: str | None = None,
+        input_type: Literal["ques", "ques,image"] = "ques,image",
+        num_frames: int = 5,
+        cnn: str | None = None,
+        dropout: float | None = None,
+        eval_split: Literal["train", "val", "test"] | None = None,
+        files: dict[str, str] | None = None,
+        houses: int = 500,
+        data_seed: int = 0,
+    ) -> None:
+        rules = {
+            "input_type": (input_type, input_type in ("ques", "ques,image"), "'ques' or 'ques,image'"),
+            "num_frames": (num_frames, num_frames > 0 or num_frames == ALL_FRAMES, "positive, or -1 for all"),
+            "cnn": (cnn, cnn is None or input_type != "ques", "left out with task.input_type = 'ques'"),
+            "dropout": (dropout, 0 <= (dropout or 0) < 1, "at least 0 and less than 1"),
+            "eval_split": (eval_split, eval_split in (None, *SPLITS), "'train', 'val' or 'test'"),
+            "files": (files, not files or data is not None, "given with task.data"),
+            "houses": (houses, houses >= 3, "at least 3, one for each split"),
+            "data_seed": (data_seed, data_seed >= 0, "at least 0"),
+        }
+        for name, (value, holds, wanted) in rules.items():
+            if not holds:
+                raise hogwild.InputError(f"task.{name} = {value!r} should be {wanted}.")
+        self.data, self.files, self.houses, self.data_seed = data, files, houses, data_seed
+        self.sees, self.cnn = input_type == "ques,image", cnn
+        self.num_frames = None if num_frames == ALL_FRAMES else num_frames
+        self.dropout = dropout if dropout is not None else 0.0 if data is None else 0.5
+        self.eval_split: str | None = eval_split
+
+    @property
+    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        common = {
+            "batch_size": 32,
+            "lr": 2e-3,
+            "schedule": {"kind": "linear", "warmup_steps": 50, "hold": 0.5},
+            "eval": {"metric": "accuracy", "batch_size": 64},
+        }
+        if self.data is not None:
+            return common | {"epochs": 25}
+        return common | {
+            "epochs": 6,
+            # Small steps with no momentum: eight ranks' gradients are about seven steps old.
+            "batch_size": 16,
+            "lr": 5e-4,
+            "optim.betas": [0.0, 0.999],
+            "cache.size_mb": 4.0,  # A third of the world, so that the default run shows the cache at work.
+        }
+
+    def prepare(self) -> None:
+        if self.data is None:
+            folder = world.cached_folder(self.houses, self.data_seed)
+            logger.warning("No task.data was given, so the houses and questions are generated (%s).", folder)
+        elif not (folder := Path(self.data).expanduser()).is_dir():
+            raise hogwild.InputError(
+                f"task.data = {self.data!r} is not a folder. Give the one that holds train.h5; "
+                "`hogwild prepare eqa` builds it."
+            )
+        paths = locate(folder, self.files)
+        self.vocabulary = read_vocabulary(paths["vocab"])
+        content = json.dumps(self.vocabulary.as_json()).encode()
+        if self.context.artifacts.setdefault("vocab.json", content) != content:
+            raise hogwild.InputError(
+                f"{paths['vocab']} is not the vocabulary that this run was trained with. Use that run's data."
+            )
+        self.eval_split = self.eval_split or next((s for s in ("val", "test") if paths[s].exists()), None)
+        splits = dict.fromkeys(filter(None, ["train", self.eval_split]))
+        self.questions = {split: read_questions(paths[split], self.vocabulary) for split in splits}
+        if self.sees:
+            self._prepare_frames(paths)
+
+    def _prepare_frames(self, paths: Mapping[str, Path]) -> None:
+        self.frames = FrameFile(paths["frames"], self.num_frames)
+        if self.frames.generated and self.data is not None:
+            logger.warning("The houses and questions in %s are generated.", self.data)
+        envs = read_envs(paths["data"], {split: len(part.ids) for split, part in self.questions.items()})
+        self.envs = {split: np.array(names) for split, names in envs.items()}
+        self.paths = {
+            split: self.frames.paths(split, envs[split], self.questions[split].ids) for split in envs
+        }
+        frozen = None
+        if self.cnn is not None:
+            frozen = checkpoints.frozen_cnn(self._cnn_weights(self.cnn), self.frames.size, self.cnn)
+        self.loader = _Loader(self.frames, frozen)
+
+    def _cnn_weights(self, source: str) -> dict[str, torch.Tensor]:
+        """The run keeps them, since its other weights mean nothing with features from another CNN."""
+        if kept := self.context.artifacts.get("cnn.safetensors"):
+            return safetensors.torch.load(kept)
+        weights = checkpoints.cnn_weights(hogwild.load_state_dict(Path(source).expanduser()))
+        if init := self.context.config.init:
+            for key, value in checkpoints.cnn_weights(hogwild.load_state_dict(init)).items():
+                if key in weights and not torch.equal(value, weights[key]):
+                    raise hogwild.InputError(
+                        f"{init} has another CNN than task.cnn = {source!r}. Set task.cnn to {init}."
+                    )
+        self.context.artifacts["cnn.safetensors"] = safetensors.torch.save(weights)
+        return weights
+
+    def build_model(self) -> nn.Module:
+        words, answers = len(self.vocabulary.words), len(self.vocabulary.answers)
+        if not self.sees:
+            return QuestionModel(words, answers, self.dropout)
+        cnn = copy.deepcopy(self.loader.cnn) or FrameEncoder(*self.frames.size)
+        return AttentionModel(words, answers, cnn, self.dropout)
+
+    def train_data(self) -> Dataset[Any]:
+        return self._dataset("train")
+
+    def val_data(self) -> Dataset[Any] | None:
+        return None if self.eval_split is None else self._dataset(self.eval_split)
+
+    def _dataset(self, split: str) -> Dataset[Any]:
+        questions = self.questions[split]
+        if self.sees:
+            return hogwild.EnvDataset(self.envs[split], self.loader, _Sampler(questions, self.paths[split]))
+        columns = np.arange(len(questions.ids)), questions.words, questions.answers
+        return TensorDataset(*map(torch.from_numpy, columns))
+
+    def _answer(self, model: nn.Module, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if not self.sees:
+            return model(batch[1]), None
+        _, questions, _, frames, mask = batch
+        return model(frames, questions, mask)
+
+    def step(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
+        logits, _ = self._answer(model, batch)
+        ranks = rank_of(batch[2], logits)
+        return {
+            "loss": F.cross_entropy(logits, batch[2]),
+            "accuracy": (ranks == 1).float().mean(),
+            "mean_rank": ranks.float().mean(),
+            "mean_reciprocal_rank": ranks.reciprocal().mean(),
+        }
+
+    def predict(self, model: nn.Module, batch: Batch) -> list[dict[str, Any]]:
+        assert self.eval_split is not None
+        logits, attention = self._answer(model, batch)
+        probabilities, choices = logits.float().softmax(dim=1).max(dim=1)
+        ranks = rank_of(batch[2], logits)
+        questions, answers = self.questions[self.eval_split], self.vocabulary.answers
+        outputs = []
+        for place, row in enumerate(batch[0].tolist()):
+            output = {
+                "idx": int(questions.ids[row]),
+                "question": self.vocabulary.spell(questions.words[row].tolist()),
+                "prediction": answers[int(choices[place])],
+                "probability": float(probabilities[place]),
+                "answer": answers[questions.answers[row]],
+                "rank": int(ranks[place]),
+            }
+            if attention is not None:
+                output["env"] = str(self.envs[self.eval_split][row])
+                output["attention"] = attention[place][batch[4][place]].tolist()
+            outputs.append(output)
+        return outputs
+
+
+def rank_of(answers: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    """The answers that do not score strictly lower than the true one, itself included: ties and NaN lose."""
+    return (~(logits < logits.gather(1, answers[:, None]))).sum(dim=1)
+
+
+class _Loader:
+    """What the cache holds of an environment: its frames as bytes, or a frozen CNN's features of them."""
+
+    def __init__(self, frames: FrameFile, cnn: FrameEncoder | None) -> None:
+        self.frames, self.cnn = frames, cnn
+
+    def __call__(self, env: str) -> dict[str, np.ndarray]:
+        frames = self.frames.load(env).transpose(0, 3, 1, 2)
+        if self.cnn is None:
+            return {"frames": frames}
+        parts = torch.from_numpy(frames).split(_FRAMES_PER_PASS)
+        return {"frames": torch.cat([self.cnn(part) for part in parts]).numpy()}
+
+
+class _Sampler:
+    def __init__(self, questions: Questions, paths: np.ndarray) -> None:
+        self._questions, self._paths = questions, paths
+
+    def __call__(self, row: int, arrays: Mapping[str, np.ndarray]) -> tuple[Any, ...]:
+        path = self._paths[row]
+        frames, mask = arrays["frames"][path], path != PADDING
+        frames[~mask] = 0
+        return row, self._questions.words[row].copy(), self._questions.answers[row], frames, mask
