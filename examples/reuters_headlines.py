@@ -9,13 +9,16 @@ The input has one story a line, with `title`, `body` (a paragraph a line) and `l
 import json
 import re
 from pathlib import Path
+from statistics import fmean
 
 import click
+from rouge_score.rouge_scorer import RougeScorer
 
 from hogwild import InputError
 from hogwild.readers.tables import read_table
 
 VAL_STORIES = 700
+FIRST_WORDS = 10  # Of 5 to 15, the number with the best ROUGE-1 on val.
 
 
 def headlines(stories: Path) -> dict[str, list[dict[str, str]]]:
@@ -39,6 +42,13 @@ def headlines(stories: Path) -> dict[str, list[dict[str, str]]]:
     return {"train": train, "val": val, "test": splits["TEST"]}
 
 
+def first_words_rouge(pairs: list[dict[str, str]]) -> str:
+    """The score to beat: that of taking each article's first words as its headline."""
+    scorer = RougeScorer(["rouge1", "rouge2", "rougeL"])
+    scores = [scorer.score(pair["title"], " ".join(pair["article"].split()[:FIRST_WORDS])) for pair in pairs]
+    return "  ".join(f"{name} {fmean(s[name].fmeasure for s in scores):.4f}" for name in scorer.rouge_types)
+
+
 @click.command(help=__doc__.partition("\n")[0])
 @click.argument("stories", type=click.Path(path_type=Path))
 @click.argument("out", type=click.Path(file_okay=False, path_type=Path))
@@ -51,6 +61,8 @@ def main(stories: Path, out: Path) -> None:
     for name, pairs in splits.items():
         (out / f"{name}.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
         click.echo(f"{out / name}.jsonl: {len(pairs)} pairs")
+    if splits["test"]:
+        click.echo(f"The first {FIRST_WORDS} words, on test: {first_words_rouge(splits['test'])}")
 
 
 if __name__ == "__main__":
