@@ -1,6 +1,7 @@
 """`python -m benchmarks [SUBCOMMAND]`. A subcommand is a module here whose `main` is a click command."""
 
 import pkgutil
+import signal
 import sys
 from importlib import import_module
 
@@ -34,6 +35,7 @@ def group() -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that blocks clean up.
     try:
         group.main(prog_name="python -m benchmarks", help_option_names=["-h", "--help"], show_default=True)
     except (InputError, RunFailed) as error:

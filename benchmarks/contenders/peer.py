@@ -75,7 +75,7 @@ class Peer:
 
     def status(self) -> int | None:
         """The exit status, or None while it runs."""
-        return self._process.exitcode  # type: ignore[no-any-return]
+        return self._process.exitcode
 
     def output(self) -> str:
         return (self.run_dir / "output.txt").read_text(errors="replace")[-4000:].strip()

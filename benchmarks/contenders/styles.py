@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.multiprocessing
 from torch import nn
 
 from benchmarks.stock.gradient import Gradient
 from benchmarks.stock.problem import Problem
+from benchmarks.stock.process import join_group
 from benchmarks.stock.update import Update
 
 
@@ -148,12 +148,6 @@ class Ddp(Style):
         self.model.to(self.task.context.device)
         self.gradient = Gradient(self.task, self.model, distributed=True)
         self.update = Update(self.task, self.model, self.epoch_batches)
-
-
-def join_group(store: Path, rank: int, ranks: int, nccl: bool = False) -> None:
-    """Meets the other ranks through a file, and talks to them on loopback only."""
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("nccl" if nccl else "gloo", store.as_uri(), rank=rank, world_size=ranks)
 
 
 STYLES: dict[str, type[Style]] = {

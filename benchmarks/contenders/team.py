@@ -53,9 +53,9 @@ def lead(name: str, settings: Mapping[str, Any], run_dir: Path, harness: Connect
     try:
         for process in ranks:
             process.start()
-        running = {process.sentinel: process for process in ranks}
+        running: dict[Any, Any] = {process.sentinel: process for process in ranks}
         while running and harness not in (ready := wait([harness, *running])):
-            for process in (running.pop(sentinel) for sentinel in ready):  # type: ignore[call-overload]
+            for process in (running.pop(sentinel) for sentinel in ready):
                 process.join()
                 if (status := process.exitcode or 0) < 0:
                     sys.exit(f"Rank {ranks.index(process)} died of {signal.Signals(-status).name}.")

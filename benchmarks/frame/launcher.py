@@ -1,7 +1,9 @@
 """Running the real `hogwild-launch`, and reading what it leaves in its run folder."""
 
+import ctypes
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -18,6 +20,7 @@ from hogwild.errors import InputError, RunFailed
 from hogwild.runs.summary import Result, read_summary
 
 ROOT = Path(__file__).resolve().parents[2]
+_LIBC, _PR_SET_PDEATHSIG = ctypes.CDLL(None), 1
 
 
 def child_environment() -> dict[str, str]:
@@ -27,9 +30,14 @@ def child_environment() -> dict[str, str]:
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a log that may still be growing."""
+    """The whole lines of a log that may still be growing. Unlike the engine's reader, it skips none."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     return [json.loads(line) for line in lines]
+
+
+def die_with_parent() -> None:
+    """For `preexec_fn`. Timed runs have no end of their own, so none may outlive a killed harness."""
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -54,7 +62,12 @@ class Run:
 class Launch:
     """A launcher in the background. Leaving the block kills it, and removes a run folder of its own."""
 
-    def __init__(self, settings: Mapping[str, Any], run_dir: Path | None = None) -> None:
+    def __init__(
+        self,
+        settings: Mapping[str, Any],
+        run_dir: Path | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="hogwild-benchmark-", ignore_cleanup_errors=True)
         scratch = Path(self._scratch.name)
         self.run_dir = run_dir or scratch / "run"
@@ -76,10 +89,11 @@ class Launch:
         with self._output.open("wb") as output:
             self.process = subprocess.Popen(
                 list(map(str, command)),
+                preexec_fn=die_with_parent,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=child_environment(),
+                env=child_environment() | dict(environment or {}),
             )
 
     def __enter__(self) -> Self:

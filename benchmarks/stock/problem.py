@@ -42,7 +42,12 @@ def task_class(name: str) -> type[Task]:
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
     else:
-        module = importlib.import_module(place)
+        try:
+            module = importlib.import_module(place)
+        except ModuleNotFoundError as error:
+            if not f"{place}.".startswith(f"{error.name}."):  # Then it is one of the task's own imports.
+                raise
+            raise InputError(f"There is no module {place!r}. For a file, write FILE.py:Class.") from None
     found = getattr(module, member, None)
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise InputError(f"{place} has no subclass of hogwild.Task named {member!r}.")

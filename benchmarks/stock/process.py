@@ -4,9 +4,11 @@ import ctypes
 import os
 import random
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from threadpoolctl import threadpool_limits
 
 from hogwild.errors import InputError
@@ -40,3 +42,9 @@ def choose_device(gpus: Sequence[int], rank: int = 0) -> torch.device:
         raise InputError(f"There is no GPU {gpu}: torch sees {torch.cuda.device_count()}. Change --gpus.")
     torch.cuda.set_device(gpu)
     return torch.device("cuda", gpu)
+
+
+def join_group(store: Path, rank: int, ranks: int, nccl: bool = False) -> None:
+    """Meets the other ranks through a file, and talks to them on loopback only."""
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("nccl" if nccl else "gloo", store.as_uri(), rank=rank, world_size=ranks)

@@ -1,0 +1,41 @@
+"""What the ranks of a chaos run tell the process that kills them."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.frame.launcher import read_records
+
+
+class Notes:
+    """Two files in a folder: the step that some rank has just finished, and each process's first step."""
+
+    def __init__(self, folder: Path) -> None:
+        self._first_steps = folder / "first_steps.jsonl"
+        with (folder / "step").open("ab") as file:
+            file.truncate(8)
+        self._step = np.memmap(folder / "step", np.int64, "r+").view(np.ndarray)
+        self._stepped = False
+
+    @property
+    def step(self) -> int:
+        return int(self._step[0])
+
+    def finished(self, rank: int, step: int) -> None:
+        self._step[0] = step
+        if not self._stepped:
+            self._stepped = True
+            with self._first_steps.open("a") as file:
+                file.write(json.dumps({"time": time.time(), "rank": rank, "pid": os.getpid()}) + "\n")
+
+    def first_step_after(self, moment: float, rank: int | None = None, not_pid: int = 0) -> float | None:
+        """When the first new process of that rank, or of any, finished its first step."""
+        notes = (note for note in read_records(self._first_steps) if note["pid"] != not_pid)
+        times = [note["time"] for note in notes if note["time"] > moment and rank in (None, note["rank"])]
+        return min(times, default=None)
+
+    def newest_pids(self) -> dict[int, int]:
+        return {note["rank"]: note["pid"] for note in read_records(self._first_steps)}
