@@ -37,7 +37,8 @@ class NoDriver(InputError):
 
 
 @contextmanager
-def _nvml() -> Iterator[None]:
+def nvml() -> Iterator[None]:
+    """Keeps the library started. Blocks may nest, and only the outermost pays for the start."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
@@ -51,13 +52,13 @@ def _nvml() -> Iterator[None]:
 
 
 def driver_version() -> str:
-    with _nvml():
+    with nvml():
         return str(pynvml.nvmlSystemGetDriverVersion())
 
 
 def visible_gpus() -> list[Gpu]:
     """The GPUs that this process may use, in the order of their numbers."""
-    with _nvml():
+    with nvml():
         handles = []
         for index in range(pynvml.nvmlDeviceGetCount()):
             try:
@@ -127,7 +128,7 @@ def gpu_use(gpus: Sequence[Gpu]) -> list[GpuUse]:
     if not gpus:
         return []
     try:
-        with _nvml():
+        with nvml():
             return [_use(gpu) for gpu in gpus]
     except NoDriver as error:
         return [GpuUse(error=str(error)) for _ in gpus]

@@ -1,0 +1,285 @@
+"""`hogwild submit`, and how it and `hogwild sweep` turn a command line into a submission."""
+
+import base64
+import os
+import secrets
+import shlex
+import shutil
+import sys
+import tempfile
+import tomllib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import tomli_w
+
+from hogwild import config
+from hogwild.cli.jobs import show, with_client
+from hogwild.cli.launch import launch_options, settings_from
+from hogwild.errors import InputError
+from hogwild.server import terminal
+from hogwild.server.client import Client, NoServer
+from hogwild.workloads import DEFAULT_TASK, TASKS
+
+F = TypeVar("F", bound=Callable[..., Any])
+SEND_PATIENCE_S = 30.0
+MAX_SOURCES_BYTES = 16 << 20
+_FOR_COMMANDS = ("workers", "gpus", "run_dir")
+
+
+class _Memory(click.ParamType):
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        text = str(value).upper().replace(" ", "").removesuffix("B").removesuffix("I")
+        try:
+            size_mb = float(text[:-1]) * {"M": 1, "G": 2**10, "T": 2**20}[text[-1:]]
+            if 1 <= size_mb < 2**40:
+                return round(size_mb)
+        except (KeyError, ValueError):
+            pass
+        raise click.BadParameter(f"{value!r} is not a size. Write it like 500M or 16G.", ctx, param)
+
+
+def queue_options(command: F) -> F:
+    """The flags that `submit` and `sweep` have beside those of `hogwild-launch`."""
+    for option in (
+        click.option("--check", is_flag=True, help="Check everything, and submit nothing."),
+        click.option("--gpu-count", type=click.IntRange(1, 1024), help="GPUs for the server to choose."),
+        click.option("--memory", "memory_mb", type=_Memory(), help="Memory to reserve, such as 16G."),
+        click.option(
+            "--priority", type=click.IntRange(-1000, 1000), default=0, help="Higher goes first. Default: 0."
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What is asked of the queue."""
+
+    priority: int
+    memory_mb: int | None
+    gpu_count: int | None
+
+    def request(self, name: str, gpus: Sequence[int], run_dir: str | None) -> dict[str, Any]:
+        from hogwild.launch.gpus import find_gpus
+
+        if gpus and self.gpu_count:
+            raise InputError(
+                f"gpus = {list(gpus)} names GPUs, and --gpu-count leaves them to the server. Give one."
+            )
+        return {
+            "name": name,
+            "priority": self.priority,
+            "memory_mb": self.memory_mb or 0,
+            "gpu_count": self.gpu_count or 0,
+            "gpu_uuids": [gpu.uuid for gpu in find_gpus(gpus)],  # The server may number them differently.
+            "run_dir": run_dir and os.path.realpath(run_dir),
+        }
+
+
+def default_name(text: str) -> str:
+    name = "".join(letter if letter.isprintable() else " " for letter in text).strip() or "job"
+    return name if len(name) <= 100 else f"{name[:97]}..."
+
+
+def _config_text(settings: Mapping[str, Any]) -> str:
+    def without_none(table: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            k: without_none(v) if isinstance(v, Mapping) else v for k, v in table.items() if v is not None
+        }
+
+    text = tomli_w.dumps(without_none(settings))
+    if any("\ud800" <= letter <= "\udfff" for letter in text):
+        raise InputError(
+            "A setting is not valid UTF-8, so no config can hold it. Rename the file that it names."
+        )
+    return text
+
+
+def task_name(settings: Mapping[str, Any]) -> str:
+    return str(config.flatten(settings).get("task.name") or DEFAULT_TASK)
+
+
+def checked(settings: Mapping[str, Any], wishes: Wishes) -> config.Config:
+    """Does what `--check` does, to the very config that the job will read."""
+    from hogwild.launch.named import check_named
+
+    stored = tomllib.loads(_config_text(settings))
+    with _stdout_to_stderr():
+        resolved = check_named(stored, TASKS, DEFAULT_TASK)
+    if wishes.gpu_count:
+        resolved.replace({"gpus": list(range(wishes.gpu_count))})  # Refuses what cannot run on a GPU.
+    return resolved
+
+
+def launch_request(
+    name: str, settings: Mapping[str, Any], resolved: config.Config, wishes: Wishes
+) -> dict[str, Any]:
+    """`resolved` has what the task's defaults add to the settings."""
+    gpus = [] if wishes.gpu_count and "gpus" not in settings else resolved.gpus
+    return wishes.request(name, gpus, resolved.run_dir) | {
+        "config": _config_text(settings),
+        "workers": resolved.workers,
+        "threads": resolved.compute.threads,
+        "metric": resolved.eval.metric,
+        "mode": resolved.eval.mode,
+    }
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Whatever a task prints, from C or from a child too, stdout carries only the job's id."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+class Shell:
+    """What jobs take along from here. It is noted before any of the task's code can change it."""
+
+    def __init__(self, client: Client) -> None:
+        client.get("/jobs", limit=0)  # Without a server, fail before the slow check.
+        self._client = client
+        umask = os.umask(0o077)
+        os.umask(umask)
+        self.key = secrets.token_hex(16)
+        self._common = {
+            "folder": os.getcwd(),
+            "python": sys.executable,
+            "environment": dict(os.environ),
+            "umask": umask,
+        }
+        self._sources: dict[str, str] = {}
+
+    @contextmanager
+    def copy_of(self, task: str) -> Iterator[None]:
+        """Copies the task's sources. Within the block it is loaded from the copy, as in the job."""
+        from hogwild.runs.sources import copy_task_sources
+
+        with tempfile.TemporaryDirectory(prefix="hogwild-submit-") as scratch:
+            folder = Path(scratch) / "code"
+            os.environ.pop("HOGWILD_CODE_DIR", None)
+            with _stdout_to_stderr():
+                copy_task_sources(task, folder)
+            files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+            if sum(path.stat().st_size for path in files) > MAX_SOURCES_BYTES:
+                raise InputError(
+                    f"The sources of {task} are over 16 MiB. Move the task to a folder of its own."
+                )
+            self._sources = {
+                str(p.relative_to(folder)): base64.b64encode(p.read_bytes()).decode() for p in files
+            }
+            if files:
+                os.environ["HOGWILD_CODE_DIR"] = str(folder)
+            yield
+
+    def submit(self, requests: Sequence[Mapping[str, Any]], group: str | None = None) -> list[dict[str, Any]]:
+        submission = self._common | {
+            "key": self.key,
+            "sources": self._sources,
+            "group": group,
+            "jobs": requests,
+        }
+        self._client.patience_s = SEND_PATIENCE_S  # The key makes it safe to send this again.
+        try:
+            jobs: list[dict[str, Any]] = self._client.post("/jobs", submission)["jobs"]
+        except NoServer as error:
+            raise InputError(f"{error} It may have been queued all the same: see `hogwild ls`.") from None
+        return jobs
+
+
+class _WithCommand(click.Command):
+    """Sets apart what follows `--`, which click would take for the config file."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:cut])
+        ctx.params["command"] = args[cut + 1 :] if cut < len(args) else None
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+
+
+def _command_request(
+    command: list[str], name: str | None, arguments: Mapping[str, Any], wishes: Wishes
+) -> dict[str, Any]:
+    if not command:
+        raise click.UsageError("Give a command after --.")
+    given = {
+        key: value
+        for key, value in arguments.items()
+        if value is not None and value is not False and value != ()
+    }
+    if stray := [key for key in given if key not in _FOR_COMMANDS]:
+        flag = {"config_file": "A config file", "assignments": "--set"}.get(
+            stray[0], f"--{stray[0].replace('_', '-')}"
+        )
+        raise InputError(
+            f"{flag} does nothing for a command. If it is meant for the command, put it after --."
+        )
+    if shutil.which(command[0]) is None:
+        raise InputError(
+            f"{command[0]!r} is not a program that can be run here. Check its name and its x bit."
+        )
+    settings = config.validate(given)
+    request = wishes.request(
+        default_name(shlex.join(command)) if name is None else name, settings.gpus, settings.run_dir
+    )
+    return request | {"command": command, "workers": settings.workers}
+
+
+@click.command(cls=_WithCommand)
+@launch_options
+@click.option("--name", help="Default: the config's or the task's name, or the command.")
+@queue_options
+@click.option(
+    "--resumable", is_flag=True, help="The command carries on where it stopped when it is run again."
+)
+@with_client
+def submit(
+    client: Client,
+    as_json: bool,
+    command: list[str] | None,
+    name: str | None,
+    priority: int,
+    memory_mb: int | None,
+    gpu_count: int | None,
+    check: bool,
+    resumable: bool,
+    **arguments: Any,
+) -> None:
+    """Queue a run, with the arguments of hogwild-launch, and print its id.
+
+    After --, queue any command. It gets --workers cores (default: 1); --run-dir says where its run is.
+    """
+    wishes, shell = Wishes(priority, memory_mb, gpu_count), Shell(client)
+    if command is not None:
+        request = _command_request(command, name, arguments, wishes) | {"resumable": resumable}
+    else:
+        settings, file = settings_from(**arguments), arguments["config_file"]
+        with shell.copy_of(task_name(settings)):
+            resolved = checked(settings, wishes)
+        if name is None:
+            name = default_name(file.stem if file else task_name(settings).rpartition(":")[2])
+        request = launch_request(name, settings, resolved, wishes)
+    if check:
+        return
+    (job,) = shell.submit([request])
+    show(job, as_json, lambda job: str(job["id"]))
+    if job["reason"]:
+        click.echo(terminal.as_text(f"Job {job['id']} waits: {job['reason']}."), err=True)

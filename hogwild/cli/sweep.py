@@ -1,0 +1,129 @@
+"""`hogwild sweep`."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from hogwild import config
+from hogwild.cli.jobs import poll, show, with_client
+from hogwild.cli.launch import launch_options, settings_from
+from hogwild.cli.submit import Shell, Wishes, checked, default_name, launch_request, queue_options, task_name
+from hogwild.errors import InputError
+from hogwild.server import terminal
+from hogwild.server.client import Client
+from hogwild.studies import sweep as search
+
+MAX_JOBS = 1000
+
+
+def _requests(
+    base: dict[str, Any], space: search.Space, trials: Sequence[search.Trial], seeds: int, wishes: Wishes
+) -> list[dict[str, Any]]:
+    """A job for each seed of each trial. The first seed of all trials goes first, for an early picture."""
+    parent = base.get("run_dir")
+
+    def settings_of(trial: search.Trial, **more: Any) -> dict[str, Any]:
+        return config.combine(base, trial, {"run_dir": None}, more)
+
+    # Loading the data for each of a thousand trials would take hours. But a task's defaults may follow
+    # from its options, so each trial takes them from the checked one whose options are most like its own.
+    examples = [(trial, checked(settings_of(trial), wishes)) for trial in search.covering(trials, space)]
+    configs = []
+    for trial in trials:
+        _, nearest = max(
+            examples, key=lambda pair: sum(pair[0][k] == trial[k] for k in trial if k.startswith("task."))
+        )
+        configs.append(nearest.replace(trial))
+    if len({(each.eval.metric, each.eval.mode) for each in configs}) > 1:
+        raise InputError(
+            "These trials are scored by different metrics. Choose one with --set eval.metric=NAME."
+        )
+    requests = []
+    for repeat in range(seeds):
+        for number, (trial, resolved) in enumerate(zip(trials, configs, strict=True)):
+            seed = resolved.seed + repeat
+            own = {"seed": seed, "run_dir": parent and os.path.join(str(parent), f"trial{number}-seed{seed}")}
+            if parent and os.path.exists(own["run_dir"]):
+                raise InputError(f"{own['run_dir']} exists already. Give the sweep another --run-dir.")
+            name = default_name(search.describe(trial | {"seed": seed}))
+            request = launch_request(name, settings_of(trial, **own), resolved.replace(own), wishes)
+            requests.append(request | {"varied": trial})
+    return requests
+
+
+def _report(client: Client, as_json: bool, name: str, wait: bool) -> None:
+    group = next(answer for answer in poll(client, f"/groups/{name}") if answer["ended"] or not wait)
+    show(group, as_json, terminal.ranking)
+    if wait and group["unfinished"]:
+        sys.exit(1)
+
+
+@click.command()
+@launch_options
+@click.option(
+    "--vary",
+    multiple=True,
+    metavar="KEY=VALUES",
+    help="A config key and its values: lr=0.001,0.01. With --random also log:A:B, uniform:A:B or int:A:B.",
+)
+@click.option(
+    "--random", "draws", type=click.IntRange(1), metavar="N", help="Draw N trials. Default: the grid."
+)
+@click.option(
+    "--seeds", type=click.IntRange(1, MAX_JOBS), default=1, help="Runs per trial, counting up from --seed."
+)
+@click.option("--name", help="The group's name. Default: a new one.")
+@queue_options
+@click.option("--wait", is_flag=True, help="Wait for all jobs to end, and print the ranking.")
+@click.option("--results", metavar="GROUP", help="Print the ranking of an earlier sweep, and submit nothing.")
+@with_client
+def sweep(
+    client: Client,
+    as_json: bool,
+    vary: tuple[str, ...],
+    draws: int | None,
+    seeds: int,
+    name: str | None,
+    priority: int,
+    memory_mb: int | None,
+    gpu_count: int | None,
+    check: bool,
+    wait: bool,
+    results: str | None,
+    **arguments: Any,
+) -> None:
+    """Queue a grid or random search as a group of jobs, and print the group's name."""
+    base = settings_from(**arguments)
+    if results is not None:
+        if base or vary or draws or name or seeds > 1:
+            raise click.UsageError("--results shows a sweep that exists. It takes only --wait and --json.")
+        return _report(client, as_json, results, wait)
+    space = search.parse_space(vary)
+    if not space and seeds == 1:
+        raise click.UsageError("Give --vary or --seeds, or --results to see a sweep.")
+    if "task.name" in space or base.get("resume"):
+        raise InputError("A sweep starts new runs of one task. It cannot vary task.name, nor --resume.")
+    if name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        raise InputError(
+            f"{name!r} cannot name a group. Use up to 64 letters, digits, and _ . - after the first."
+        )
+    seed = config.validate({"seed": base.get("seed")}).seed
+    trials = search.expand(space, draws, seed, MAX_JOBS // seeds)
+    shell = Shell(client)
+    with shell.copy_of(task_name(base)):
+        requests = _requests(base, space, trials, seeds, Wishes(priority, memory_mb, gpu_count))
+    if check:
+        return click.echo("\n".join(terminal.as_text(request["name"]) for request in requests))
+    group = name or f"sweep-{shell.key[:6]}"
+    jobs = shell.submit(requests, group)
+    ids = [job["id"] for job in jobs]
+    click.echo(
+        f"Queued jobs {terminal.ranges(ids)}. See them ranked: hogwild sweep --results {group}", err=True
+    )
+    if wait:
+        return _report(client, as_json, group, wait)
+    return show({"name": group, "jobs": ids}, as_json, lambda _: group)
