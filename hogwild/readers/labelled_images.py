@@ -33,6 +33,7 @@ _ROLES = {
     **dict.fromkeys(["labels", "label", "targets", "target", "y"], "labels"),
     **dict.fromkeys(["images", "image", "imgs", "img", "x", "data"], "images"),
 }
+_SPLIT_ENDING = re.compile(r"[-_ ]?(set|data|images)$")
 _IDX_NAME = re.compile(r"idx\d|ubyte|\.idx\b", re.IGNORECASE)
 
 
@@ -242,12 +243,11 @@ def _files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator
 def _read_folders(root: Path, size: Size | None) -> dict[str, Split]:
     folders: dict[str, Path] = {}
     for entry in _entries(root):
-        words = _words(entry.name)
-        # "train" alone may be a vehicle, so a split must hold class folders, or stand beside one that does.
-        if entry.is_dir() and (split := next((_SPLITS[word] for word in words if word in _SPLITS), None)):
+        if entry.is_dir() and (split := _SPLITS.get(_SPLIT_ENDING.sub("", entry.name.lower()))):
             if split in folders and _has_folders(entry):
                 raise InputError(f"{folders[split]} and {entry} are both {split} splits. Rename one.")
             folders[split] = entry
+    # "train" may also be a vehicle, so a split must hold class folders, or stand beside one that does.
     if not any(map(_has_folders, folders.values())):
         folders = {"train": root}
 

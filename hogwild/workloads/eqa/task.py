@@ -113,6 +113,8 @@ class Eqa(hogwild.Task):
         self.paths = {
             split: self.frames.paths(split, envs[split], self.questions[split].ids) for split in envs
         }
+        if max(self.frames.size) <= 8:  # The last batch norm would have one value a frame.
+            raise hogwild.InputError(f"The frames are {self.frames.size} pixels. Make one side at least 9.")
         frozen = None
         if self.cnn is not None:
             frozen = checkpoints.frozen_cnn(self._cnn_weights(self.cnn), self.frames.size, self.cnn)

@@ -1,0 +1,53 @@
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+import hogwild
+from hogwild.workloads.eqa import world
+from hogwild.workloads.eqa.task import Eqa
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def test_the_world_is_seeded_and_split_by_house():
+    questions, frames = world.generate(10, seed=0)
+    again = world.generate(10, seed=0)
+    assert questions == again[0] != world.generate(10, seed=1)[0]
+    np.testing.assert_equal(frames, again[1])
+    houses = defaultdict(set)
+    for question in questions:
+        houses[question.split].add(question.env)
+    assert {split: len(names) for split, names in houses.items()} == {"train": 8, "val": 1, "test": 1}
+    assert len(set.union(*houses.values())) == 10
+
+
+def test_the_last_frame_shows_the_answer():
+    questions, frames = world.generate(20, seed=0)
+    names, colours = list(world.COLOURS), np.array(list(world.COLOURS.values()))
+    for question in [question for question in questions if "color" in question.text]:
+        middle = frames[question.frames[-1]][3:-3, 3:-3].reshape(-1, 1, 3)
+        matches = (np.abs(middle - colours).max(axis=2) < 35).sum(axis=0)
+        assert names[matches.argmax()] == question.answer
+
+
+def test_it_is_built_once_and_labelled_as_generated(caplog):
+    folder = world.cached_folder(3, 0)
+    built_at = (folder / "frames.h5").stat().st_mtime_ns
+    for task in [Eqa(houses=3), Eqa(data=str(folder))]:
+        caplog.clear()
+        task.prepare()
+        assert "generated" in caplog.text
+    assert (folder / "frames.h5").stat().st_mtime_ns == built_at
+
+
+def test_ranks_learn_from_the_frames_while_the_cache_rotates(tmp_path):
+    settings = {"epochs": 3, "lr": 2e-3, "cache": {"size_mb": 0.5}}
+    seeing = hogwild.fit(Eqa(houses=120, num_frames=1), workers=2, run_dir=tmp_path / "seeing", **settings)
+    blind = hogwild.fit(Eqa(houses=120, input_type="ques"), workers=0, run_dir=tmp_path / "blind", **settings)
+    assert seeing.samples == blind.samples
+    assert seeing.eval["accuracy"] > blind.eval["accuracy"] + 0.25
+    assert seeing.cache["loads"] > 120 and seeing.cache["peak_bytes"] <= 2**19
