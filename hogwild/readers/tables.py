@@ -11,7 +11,7 @@ import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -26,6 +26,7 @@ SEPARATORS = ("\t", ",", ";", "|", "::", " ")
 Line = tuple[int, str]
 Row = tuple[int, list[Any]]
 Column = str | Sequence[str] | int
+Positions = Mapping[int, Mapping[str, int]] | Callable[[list[list[str]]], Mapping[str, int]]
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +36,20 @@ def read_table(
     columns: Mapping[str, Column],
     *,
     optional: Collection[str] = (),
-    positions: Mapping[int, Mapping[str, int]] | None = None,
+    may_be_empty: Collection[str] = (),
+    positions: Positions | None = None,
 ) -> Iterator[Row]:
     """Each row's line number, and its values in the order of `columns`.
 
     `columns` says, for each thing wanted, its name in the file, or several names of which the first found
     is used, or its place, from 1. A file without a header is read if every required column is given by
     place, or if `positions` has the places for a table of its width: `{3: {"user": 1, "time": 3}}`.
+    `positions` may also be a function that finds the places from the cells of the first rows.
 
     Values are strings without outer spaces. From JSON, a number is its text, and a list or an object stays
     as it is. An `optional` column that the file lacks gives None, and its empty cell "". An empty cell in
-    any other column is an error, as is a row of another width than the table's, or a table without rows.
+    any other column is an error unless it `may_be_empty`. So is a row of another width than the table's,
+    and a table without rows.
     """
     wanted = _Wanted(path, columns, optional)
     with closing(read_lines(path)) as lines:
@@ -60,7 +64,7 @@ def read_table(
         line = 0
         for line, values in rows:
             if "" in values:
-                wanted.refuse_empty(line, values)
+                wanted.refuse_empty(line, values, may_be_empty)
             yield line, values
         if not line:
             raise InputError(f"{path} has no rows of data.")
@@ -130,9 +134,9 @@ class _Wanted:
             for key in keys or self.required
         )
 
-    def refuse_empty(self, line: int, values: list[Any]) -> None:
+    def refuse_empty(self, line: int, values: list[Any], allowed: Collection[str]) -> None:
         for key, value in zip(self.keys, values, strict=True):
-            if value == "" and key in self.required:
+            if value == "" and key in self.required and key not in allowed:
                 raise line_error(self.path, line, f"the {key} is empty. Fill it in, or remove the row.")
 
 
@@ -219,7 +223,7 @@ def _filled_width(cells: list[str]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if cell), default=0)
 
 
-def _without_header(wanted: _Wanted, head: list[Line], positions: Mapping[int, Mapping[str, int]]) -> _Layout:
+def _without_header(wanted: _Wanted, head: list[Line], positions: Positions) -> _Layout:
     def fit(separator: str) -> tuple[int, int]:
         """How many lines share the commonest width, and that width."""
         widths = Counter(_filled_width(_split(text, separator)) for _, text in head)
@@ -230,7 +234,10 @@ def _without_header(wanted: _Wanted, head: list[Line], positions: Mapping[int, M
         separator = " "
     width = fit(separator)[1]
     rows = [_split(text, separator) for _, text in head]
-    usual = positions.get(width, {})
+    if callable(positions):
+        usual = positions([row[:width] for row in rows if _filled_width(row) == width])
+    else:
+        usual = positions.get(width, {})
     places = {key: place for key, place in usual.items() if place not in wanted.places.values()}
     places = {key: place for key, place in (places | wanted.places).items() if key in wanted.keys}
     if missing := [key for key in wanted.required if key not in places]:

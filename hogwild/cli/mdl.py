@@ -1,0 +1,85 @@
+"""`hogwild mdl`: its flags, and what it prints."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hogwild import config
+from hogwild.cli.launch import set_option, settings_from, task_option
+
+_IN_TABLE = ("given", "block_size", "doubling", "seeds", "rules", "ranks_per_block", "keep_checkpoints")
+
+
+@click.command()
+@click.argument("config_file", metavar="[CONFIG.toml]", required=False, type=click.Path(path_type=Path))
+@task_option
+@click.option("--rules", metavar="DIR", help="A folder of FIND's: compare its rules, like tasks/dax-compo/5.")
+@click.option(
+    "--given", "--mdl-train-examples", "given", type=int, help="The first examples, which are free."
+)
+@click.option(
+    "--block-size", "--mdl-block-size", "block_size", type=int, help="Examples per block. Default: 1."
+)
+@click.option("--doubling", is_flag=True, help="Make each block twice as long as the one before.")
+@click.option(
+    "--updates", "--mdl-batches-per-epoch", "max_steps", type=int, help="Updates per block. Default: 3000."
+)
+@click.option(
+    "--batch-size",
+    "--mdl-batch-size",
+    "batch_size",
+    type=int,
+    help="Draw batches of this size with replacement. Default: all the examples so far.",
+)
+@click.option("--seeds", type=int, help="How many seeds, counting up from --seed. Default: 1.")
+@click.option("--seed", type=int, help="The first seed.")
+@click.option("--optimizer", help="sgd, adam, adamw, adagrad, rmsprop, or another torch.optim class.")
+@click.option("--lr", type=float, help="The learning rate.")
+@click.option("--init", metavar="RUN_DIR|FILE", help="Start every block from these weights.")
+@click.option(
+    "--workers", type=int, help="Ranks in all; 0 works in this process. Default: one per core, to 8."
+)
+@click.option("--gpus", metavar="0,1", help="GPUs for the workers to take in turn. Default: the CPU.")
+@click.option("--ranks-per-block", type=int, help="Ranks that train each block together. Default: 1.")
+@click.option("--run-dir", metavar="DIR", help="The study's folder. Default: a new one under runs/.")
+@click.option("--resume", is_flag=True, help="Carry on at the unfinished blocks.")
+@click.option("--keep-checkpoints", is_flag=True, help="Keep each block's run folder.")
+@click.option("--check", is_flag=True, help="Check the task and its data, print the plan, and exit.")
+@set_option
+def mdl(check: bool, **flags: Any) -> None:
+    """Measure a task's prequential description length, in bits.
+
+    Prints one line of JSON for each seed and rule. The task's step must return nll_sum.
+    """
+    table = {
+        f"mdl.{key}": value
+        for key in _IN_TABLE
+        if (value := flags.pop(key)) is not None and value is not False
+    }
+    settings = config.combine(settings_from(**flags), table)
+
+    from hogwild.studies.mdl.pool import Stopped, run_study
+    from hogwild.studies.mdl.results import find_lines, summary_table
+    from hogwild.studies.mdl.study import load_study
+
+    study = load_study(settings)
+
+    def say(message: str) -> None:
+        if not study.config.log.quiet:
+            click.echo(message, err=True)
+
+    say(study.describe())
+    if check:
+        return
+    try:
+        folder, entries = run_study(study, say)
+    except Stopped as stopped:
+        click.echo(stopped, err=True)
+        sys.exit(128 + signal.Signals[stopped.signal])
+    for line in find_lines(entries):
+        click.echo(json.dumps(line))
+    say(f"\n{summary_table(entries)}\n\nWritten to {folder / 'mdl.json'} and {folder / 'mdl.html'}.")

@@ -1,0 +1,111 @@
+"""A study's folder: what it was started with, each finished training, and who is working on which."""
+
+import errno
+import fcntl
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from hogwild.config import flatten
+from hogwild.errors import InputError
+from hogwild.runs.files import read_json, write_atomically, write_json
+from hogwild.runs.live import hold
+from hogwild.studies.mdl.plan import Training
+from hogwild.studies.mdl.study import Study
+
+FORMAT = 1
+# What a resume may change: how much is done, and where, but not what any one training gives.
+FREE = ("workers", "gpus", "seed", "max_restarts", "restart_window_s", "hang_timeout_s", "log")
+FREE_IN_MDL = ("mdl.seeds", "mdl.keep_checkpoints", "mdl.rules")
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    @contextmanager
+    def open(self, study: Study) -> Iterator[None]:
+        """Starts or resumes the study here, and keeps others out."""
+        manifest = self.path / "study.json"
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            used = any(not entry.name.startswith(".") for entry in self.path.iterdir())
+        except OSError as error:
+            raise InputError(f"Cannot use {self.path}: {error.strerror}. Choose another --run-dir.") from None
+        if used and not manifest.exists():
+            raise InputError(f"{self.path} holds something other than a study. Choose another --run-dir.")
+        with hold(self.path):
+            identity = _identity(study)
+            if not manifest.exists():
+                write_json(manifest, {"format": FORMAT, "identity": identity})
+            elif not study.config.resume:
+                raise InputError(f"{self.path} holds a study. Add --resume, or choose another --run-dir.")
+            else:
+                self._check_same(read_json(manifest, FORMAT).get("identity", {}), identity)
+            write_atomically(self.path / "config.toml", tomli_w.dumps(study.stored()).encode())
+            (self.path / "blocks").mkdir(exist_ok=True)
+            yield
+
+    def _check_same(self, old: dict[str, Any], new: dict[str, Any]) -> None:
+        changes = [
+            f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
+            for key in sorted(old.keys() | new.keys())
+            if old.get(key) != new.get(key)
+        ]
+        if changes:
+            raise InputError(
+                f"The blocks in {self.path} belong to another study: {'; '.join(changes)}. "
+                "Change that back, or choose another --run-dir."
+            )
+
+    def _record(self, training: Training) -> Path:
+        return self.path / "blocks" / f"{training.name}.json"
+
+    def run_dir(self, training: Training) -> Path:
+        return self.path / "checkpoints" / training.name
+
+    def is_done(self, training: Training) -> bool:
+        return self._record(training).exists()
+
+    def read(self, training: Training) -> dict[str, Any]:
+        return read_json(self._record(training), FORMAT)
+
+    def write(self, training: Training, record: dict[str, Any]) -> None:
+        write_json(
+            self._record(training),
+            {"format": FORMAT, "seed": training.seed, "block": training.block} | record,
+        )
+
+    def claim(self, trainings: Iterable[Training]) -> Iterator[Training]:
+        """Each unfinished training that no other worker is at.
+
+        A claim is a lock on one byte of a file. The kernel drops it when its worker dies, so that the
+        replacement, which starts from the top, takes up whatever was lost.
+        """
+        with (self.path / ".claims").open("ab") as claims:
+            for place, training in enumerate(trainings):
+                try:
+                    fcntl.lockf(claims, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
+                except OSError as error:
+                    if error.errno not in (errno.EAGAIN, errno.EACCES):
+                        raise
+                else:
+                    if not self.is_done(training):
+                        yield training
+                    fcntl.lockf(claims, fcntl.LOCK_UN, 1, place)
+
+
+def _identity(study: Study) -> dict[str, Any]:
+    settings = flatten(study.stored())
+    kept = {k: v for k, v in settings.items() if k.partition(".")[0] not in FREE and k not in FREE_IN_MDL}
+    return kept | {
+        "the number of examples": sum(study.plan.sizes),
+        "the number given": study.plan.sizes[0],
+        "the fingerprint of the data": {
+            rule: subject.fingerprint(len(subject.data))[:16] for rule, subject in study.subjects.items()
+        },
+    }

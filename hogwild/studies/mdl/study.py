@@ -1,0 +1,199 @@
+"""A study as it is checked before anything trains: its tasks, their data, and its plan."""
+
+import hashlib
+import logging
+import random
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, Subset
+
+from hogwild.config import Config, combine, flatten
+from hogwild.data.envs import EnvDataset
+from hogwild.errors import InputError
+from hogwild.launch.loading import load_task
+from hogwild.rank.scoring import batches
+from hogwild.studies.mdl.find import find_rules
+from hogwild.studies.mdl.plan import Mdl, Plan, block_sizes
+from hogwild.task import Task
+from hogwild.workloads import TASKS
+
+DEFAULT_TASK = "seq2seq"
+DEFAULT_UPDATES = 3000
+FINGERPRINT_EXAMPLES = 256
+# A training has a fixed length and no validation, and is over too soon to be resumed.
+UNUSED = ("epochs", "eval", "checkpoint", "probe", "data.group_by_length", "data.streams", "data.shard")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A prepared task and all its examples: the given ones first."""
+
+    task: Task
+    data: Any
+
+    def batches(self, examples: Iterable[int], batch_size: int) -> Iterable[Any]:
+        return batches(self.task, Subset(self.data, [int(index) for index in examples]), batch_size)
+
+    def fingerprint(self, examples: int) -> str:
+        """Changes with the task's artifacts, and with the tensors of a sample of the first examples."""
+        digest = hashlib.sha256(repr(sorted(self.task.context.artifacts.items())).encode())
+
+        def add(value: Any) -> None:
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+                digest.update(value.detach().flatten().contiguous().view(torch.uint8).numpy())
+            elif isinstance(value, Mapping | list | tuple):
+                for item in value.values() if isinstance(value, Mapping) else value:
+                    add(item)
+
+        seed_everything(0)
+        self.task.setup(0)
+        for batch in self.batches(range(0, examples, 1 + examples // FINGERPRINT_EXAMPLES), 32):
+            add(batch)
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Study:
+    mdl: Mdl
+    config: Config
+    """Its `max_steps` is the updates per block."""
+    sampled: bool
+    """Whether batches are drawn with replacement. If not, each holds all the examples so far."""
+    plan: Plan
+    subjects: Mapping[str, Subject]
+    """By rule."""
+
+    def describe(self) -> str:
+        given, *blocks = self.plan.sizes
+        batch = (
+            f"batches of {self.config.batch_size}, drawn with replacement" if self.sampled else "full batches"
+        )
+        place = f"GPU {', '.join(map(str, self.config.gpus))}" if self.config.gpus else "the CPU"
+        return (
+            f"Examples: {given} given, {sum(blocks)} held out. Blocks: {len(blocks)}. "
+            f"Trainings: {sum(1 for _ in self.plan.trainings())}, each of {self.config.max_steps} updates "
+            f"on {batch}, on {place}."
+        )
+
+    def stored(self) -> dict[str, Any]:
+        """The settings that repeat the study."""
+        unset = [*UNUSED, *([] if self.sampled else ["batch_size"])]
+        values = combine(self.config.stored(), dict.fromkeys(unset), {"mdl": self.mdl.model_dump()})
+        if self.mdl.rules is not None:
+            values = combine(values, {"task.data": None})
+        return combine({key: value for key, value in flatten(values).items() if value is not None})
+
+
+def seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def load_study(settings: Mapping[str, Any]) -> Study:
+    """`settings` are those of a run, and an [mdl] table."""
+    settings = combine(settings)
+    mdl = Mdl.of(settings.pop("mdl", {}))
+    _check_length(settings)
+    rules = None if mdl.rules is None else find_rules(mdl.rules)
+    if rules and "data" in settings.get("task", {}):
+        raise InputError("--rules gives task.data for each rule. Remove task.data.")
+    given = rules.given if rules and mdl.given is None else mdl.given
+    if given is None:
+        raise InputError("Say how many of the first training examples are given for free, with --given N.")
+
+    subjects = {}
+    for rule, folder in (rules.folders if rules else {"": None}).items():
+        chosen = combine({"max_steps": DEFAULT_UPDATES}, settings, {"task.data": folder} if folder else {})
+        task, config = load_task(chosen, TASKS, DEFAULT_TASK)
+        subjects[rule] = _prepare(task, config)
+    _check_config(config, mdl)
+    subject, *others = subjects.values()
+    plan = Plan(
+        sizes=block_sizes(len(subject.data), given, mdl.block_size, mdl.doubling),
+        seeds=range(config.seed, config.seed + mdl.seeds),
+        rules=tuple(subjects),
+        shuffle=config.data.shuffle,
+        agreement_only=bool(rules and rules.agreement_only),
+    )
+    if any(len(other.data) != len(subject.data) for other in others):
+        counts = ", ".join(f"{rule} has {len(each.data)}" for rule, each in subjects.items())
+        raise InputError(
+            f"The rules have different numbers of examples ({counts}). Give each the same inputs."
+        )
+    if others and len({each.fingerprint(given) for each in subjects.values()}) > 1:
+        raise InputError(
+            f"The rules in {mdl.rules} differ in their first {given} examples, or in their vocabulary, so "
+            "their lengths cannot be compared. Check --given, or study one rule's folder at a time."
+        )
+    _check_learner(subject, predicts=rules is not None)
+    return Study(mdl, config, settings.get("batch_size") is not None, plan, subjects)
+
+
+def _check_length(settings: Mapping[str, Any]) -> None:
+    if settings.get("epochs") is not None and settings.get("max_steps") is None:
+        raise InputError("Each block trains for the same number of updates, not epochs. Give --updates N.")
+    if unused := [key for key in flatten(settings) if key in UNUSED or key.partition(".")[0] in UNUSED]:
+        log.warning("These settings do not apply to hogwild mdl: %s.", ", ".join(unused))
+
+
+def _check_config(config: Config, mdl: Mdl) -> None:
+    schedule = config.schedule
+    if schedule.kind == "plateau" or (schedule.kind == "step" and schedule.step_size is None):
+        raise InputError(
+            f"schedule.kind = {schedule.kind!r} follows evaluations or epochs, which blocks do not have. "
+            "Choose another kind, or 'step' with schedule.step_size."
+        )
+    if config.workers and config.workers < mdl.ranks_per_block:
+        raise InputError(f"--ranks-per-block {mdl.ranks_per_block} needs at least as many --workers.")
+    if config.seed + mdl.seeds > 2**32:
+        raise InputError(f"{mdl.seeds} seeds from {config.seed} go past the last, {2**32 - 1}. Lower --seed.")
+
+
+def _prepare(task: Task, config: Config) -> Subject:
+    task.context.config = config
+    seed_everything(config.seed)
+    task.prepare()
+    task.setup(config.seed)
+    data = task.train_data()
+    if isinstance(data, Mapping | IterableDataset) or not hasattr(data, "__len__"):
+        raise InputError(
+            f"{type(task).__name__}.train_data() returned a {type(data).__name__}. The online code needs "
+            "one data set with a length and an order: return a map-style Dataset."
+        )
+    if isinstance(data, EnvDataset):
+        log.warning("Blocks are read without the env cache, one environment at a time. That may be slow.")
+    return Subject(task, data)
+
+
+def _check_learner(subject: Subject, predicts: bool) -> None:
+    task, name, models = subject.task, type(subject.task).__name__, []
+    for _ in range(2):
+        seed_everything(0)
+        task.setup(0)
+        models.append(task.build_model().eval())
+    for (key, first), second in zip(models[0].named_parameters(), models[1].parameters(), strict=True):
+        if not torch.equal(first, second) or (first.requires_grad and first.is_set_to(second)):
+            raise InputError(
+                f"Every block must start from the same weights, but {name}.build_model() did not make "
+                f"{key!r} anew and alike. Build it there, from torch's, numpy's or random's global generator."
+            )
+    with torch.no_grad():
+        for batch in subject.batches([0], 1):
+            output = task.step(models[0], batch)
+            if not isinstance(output, Mapping) or "nll_sum" not in output:
+                raise InputError(
+                    f"{name}.step() does not return 'nll_sum', so it has no description length. Return the "
+                    "batch's summed negative log-likelihood in nats, with no smoothing, under that key."
+                )
+            rows = task.predict(models[0], batch) if predicts else None
+            if predicts and not (isinstance(rows, list) and {"prediction", "target"} <= set(rows[0])):
+                raise InputError(
+                    f"--rules needs {name}.predict() to return dicts with 'prediction' and 'target'."
+                )

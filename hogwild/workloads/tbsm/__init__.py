@@ -1,0 +1,1 @@
+"""Click prediction from a history of events, with the time-based sequence model (TBSM)."""

@@ -1,0 +1,140 @@
+"""TBSM: a DLRM embeds each event, and heads compare the history with the candidate.
+
+Attributes have the names that are the keys of facebookresearch/tbsm's checkpoints. Every module returns
+logits where that model has a last sigmoid.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def mlp(*sizes: int) -> nn.Sequential:
+    """Linear layers with ReLU between them, and DLRM's initial weights."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes):
+        linear = nn.Linear(inputs, outputs)
+        nn.init.xavier_normal_(linear.weight)
+        nn.init.normal_(linear.bias, std=math.sqrt(1 / outputs))
+        layers += [linear, nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+def _table(rows: int, width: int) -> nn.Embedding:
+    bound = math.sqrt(1 / rows)
+    weight = torch.empty(rows, width).uniform_(-bound, bound)
+    return nn.Embedding.from_pretrained(weight, freeze=False, sparse=True)
+
+
+def _matrix(rows: int, columns: int) -> nn.Parameter:
+    return nn.Parameter(torch.randn(1, rows, columns) / math.sqrt(rows))
+
+
+class Dlrm(nn.Module):
+    """One vector per event, for all times at once.
+
+    Ids are batch x time and dense values batch x time x features. Either may have size 1 along an axis on
+    which it does not vary, as the user does not with time, and is then looked up or computed only once.
+    """
+
+    def __init__(
+        self, rows: Sequence[int], bottom: Sequence[int], top: Sequence[int], interaction: str, itself: bool
+    ) -> None:
+        super().__init__()
+        width, vectors = bottom[-1], len(rows) + 1
+        self.pairs = [(i, j) for i in range(vectors) for j in range(i + itself) if interaction == "dot"]
+        self.emb_l = nn.ModuleList(_table(count, width) for count in rows)
+        self.bot_l = mlp(*bottom).append(nn.ReLU())
+        self.top_l = mlp(width + len(self.pairs) if self.pairs else width * vectors, *top).append(nn.ReLU())
+
+    def forward(self, ids: Sequence[Tensor], dense: Tensor) -> Tensor:
+        vectors = [self.bot_l(dense), *(table(each) for table, each in zip(self.emb_l, ids, strict=True))]
+        parts = vectors
+        if self.pairs:
+            parts = [vectors[0], *((vectors[i] * vectors[j]).sum(-1, keepdim=True) for i, j in self.pairs)]
+        batch, time = (max(part.shape[axis] for part in parts) for axis in (0, 1))
+        return self.top_l(torch.cat([part.expand(batch, time, -1) for part in parts], dim=-1))
+
+
+class Tsl(nn.Module):
+    """The time series layer: a sum of the latest events, weighted by their likeness to the candidate."""
+
+    def __init__(self, size: int, events: int, inner: str, hidden: Sequence[int] | None) -> None:
+        super().__init__()
+        self.size, self.events, self.inner = size, events, inner
+        self.mlp = None if hidden is None else mlp(events, *hidden, events).append(nn.Sigmoid())
+        if inner != "dot":
+            self.A = _matrix(size, size)
+
+    def forward(self, history: Tensor, candidate: Tensor) -> Tensor:
+        history = history[:, -self.events :]
+        if self.inner != "dot":
+            candidate = F.linear(candidate, self.A[0])
+        if self.inner == "def":
+            candidate = candidate @ self.A[0]
+        weights = (history * candidate[:, None]).sum(-1)
+        if self.mlp is not None:
+            weights = self.mlp(weights)
+        return (history * weights[..., None]).sum(1)
+
+
+class Attention(nn.Module):
+    """The baseline in which the candidate attends to the history, with heads as wide as an event."""
+
+    def __init__(self, size: int, heads: int) -> None:
+        super().__init__()
+        self.size = size * heads
+        self.Q, self.K, self.V = (_matrix(size, self.size) for _ in range(3))
+        self.attention = nn.MultiheadAttention(self.size, heads, batch_first=True)
+
+    def forward(self, history: Tensor, candidate: Tensor) -> Tensor:
+        query = candidate[:, None] @ self.Q[0]
+        return self.attention(query, history @ self.K[0], history @ self.V[0], need_weights=False)[0][:, 0]
+
+
+class Recurrence(nn.Module):
+    """The baseline in which an LSTM's last state stands for the history."""
+
+    def __init__(self, size: int, layers: int) -> None:
+        super().__init__()
+        self.size = size
+        self.lstm = nn.LSTM(size, size, layers, batch_first=True)
+
+    def forward(self, history: Tensor, candidate: Tensor) -> Tensor:
+        return self.lstm(history)[0][:, -1]
+
+
+class TbsmNet(nn.Module):
+    """The logit that the last event of each sequence happened."""
+
+    def __init__(
+        self,
+        dlrm: Dlrm,
+        heads: Sequence[Tsl | Attention | Recurrence],
+        size: int,
+        hidden: Sequence[int],
+        normalize: bool,
+    ) -> None:
+        super().__init__()
+        self.dlrm, self.normalize = dlrm, normalize
+        self.ams = nn.ModuleList(heads)
+        self.mlps = nn.ModuleList(mlp(head.size + size, *hidden, 1) for head in heads)
+        if len(heads) > 1:
+            self.final_mlp = mlp(len(heads), len(heads) + 4, 1)
+
+    def forward(self, ids: Sequence[Tensor], dense: Tensor) -> Tensor:
+        events = self.dlrm(ids, dense)
+        if self.normalize:
+            events = F.normalize(events, dim=-1)
+        history, candidate = events.split([events.shape[1] - 1, 1], dim=1)
+        candidate = candidate.squeeze(1)
+        logits = [
+            score(torch.cat([head(history, candidate), candidate], dim=1))
+            for head, score in zip(self.ams, self.mlps, strict=True)
+        ]
+        joined = self.final_mlp(torch.cat(logits, dim=1).sigmoid()) if len(logits) > 1 else logits[0]
+        return joined.squeeze(1)

@@ -1,0 +1,155 @@
+"""Which samples a run trains on and scores, and the sizes of the tables that they need."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import hogwild
+from hogwild.workloads.tbsm import folder
+from hogwild.workloads.tbsm.generated import generate
+from hogwild.workloads.tbsm.samples import TABLES, Samples, read_samples
+from hogwild.workloads.tbsm.sampling import Recipe, make_samples
+from hogwild.workloads.tbsm.user_lines import TAOBAO_ROWS, read_user_lines
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_HOLDOUT = 0.1
+_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Samples
+    scored: Samples | None
+    rows: list[int]
+    names_from: Path | None
+    """The prepared folder that has names for the scored samples' users and items."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """The task's options that concern its data."""
+
+    data: Path | None
+    eval_data: Path | None
+    eval_split: str | None
+    holdout: float | None
+    seed: int
+    points_per_user: int
+
+    def load(self, rows: Sequence[int] | None, history: int | None) -> Splits:
+        files = {} if self.data is None else _find_files(self.data)
+        if self.data is None:
+            logger.warning("No task.data was given, so the events are generated.")
+            made = make_samples(generate(self.seed), Recipe(history or Recipe.history, seed=self.seed))
+            splits, rows = made.splits, rows or made.rows
+        else:
+            rows = rows or _known_rows(files["train"])
+            splits = {"train": self._read(files["train"], "train", rows, history)}
+            # Without stated sizes, every split counts towards them, or its ids could never be scored.
+            for name in files.keys() - {"train"}:
+                if not rows or (name == (self.eval_split or "val") and not self.eval_data):
+                    splits[name] = self._read(files[name], name, rows, splits["train"].history)
+        if splits["train"].labels is None:
+            raise hogwild.InputError(f"{files['train']} has no labels to train on. Add the array y.")
+        history = history or splits["train"].history
+        if self.eval_data:
+            files["given"] = self.eval_data
+            splits["given"] = self._read(self.eval_data, "test", rows, history)
+        rows = rows or [max(int(s.ids[at].max()) for s in splits.values()) + 1 for at in range(len(TABLES))]
+        for name, samples in splits.items():
+            _check(samples, files.get(name, "The generated data"), rows, history, splits["train"])
+            splits[name] = samples.latest(history)
+
+        if self.holdout and ("val" in files or "val" in splits):
+            raise hogwild.InputError("The data has a validation split of its own. Remove task.holdout.")
+        share = DEFAULT_HOLDOUT if self.holdout is None else self.holdout
+        if share and "val" not in files | splits:
+            splits["train"], splits["val"] = _hold_out_users(splits["train"], share, self.seed)
+        chosen = "given" if self.eval_data else self.eval_split or "val"
+        if self.eval_split and chosen not in splits:
+            raise hogwild.InputError(
+                f"task.eval_split = {chosen!r}, but {self.data} has no such split. Set task.eval_data."
+            )
+        home = files.get(chosen) or files.get("train")
+        named = home.parent if home and (home.parent / folder.NAMES).exists() else None
+        return Splits(splits["train"], splits.get(chosen), list(rows), named)
+
+    def _read(self, path: Path, split: str, rows: Sequence[int] | None, history: int | None) -> Samples:
+        if _is_npz(path):
+            return read_samples(path)
+        points = {"train": self.points_per_user, "val": 1, "test": None}[split]
+        return read_user_lines(path, rows or TAOBAO_ROWS, history or Recipe.history, points, self.seed)
+
+
+def _is_npz(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"
+
+
+def _known_rows(train: Path) -> Sequence[int] | None:
+    if not _is_npz(train):
+        return TAOBAO_ROWS
+    if (train.parent / folder.MANIFEST).exists():
+        return list(folder.read_entries(train.parent, folder.MANIFEST, "rows")[0])
+    return None
+
+
+def _find_files(data: Path) -> dict[str, Path]:
+    """A file is the training split. In a folder, the words in the files' names tell their splits, and npz
+    files are preferred to the text that they were made from."""
+    if not data.exists():
+        raise hogwild.InputError(f"The data {data} does not exist. Check the path.")
+    if not data.is_dir():
+        return {"train": data}
+    found: dict[str, list[Path]] = {}
+    for path in sorted(data.iterdir()):
+        name = path.name.lower()
+        if name.endswith((".npz", ".txt", ".txt.gz")) and not name.startswith("."):
+            for split in {_SPLITS[word] for word in re.findall("[a-z]+", name) if word in _SPLITS}:
+                found.setdefault(split, []).append(path)
+    files = {}
+    for split, paths in found.items():
+        files[split], *others = [path for path in paths if _is_npz(path)] or paths
+        if others:
+            raise hogwild.InputError(
+                f"{files[split]} and {others[0].name} may both be the {split} split. Move one away, or name "
+                "the files in task.data and task.eval_data."
+            )
+    if "train" not in files:
+        raise hogwild.InputError(
+            f"{data} has no .npz or .txt file with 'train' in its name. "
+            "For a table of events, run hogwild prepare tbsm first."
+        )
+    return files
+
+
+def _check(samples: Samples, source: object, rows: Sequence[int], history: int, train: Samples) -> None:
+    if samples.history < history:
+        raise hogwild.InputError(
+            f"{source} has histories of {samples.history} events, and the model needs {history}. "
+            "Lower task.history for a new run, or prepare longer ones."
+        )
+    if (found := len(samples.dense_values())) != (needed := len(train.dense_values())):
+        raise hogwild.InputError(f"{source} has {found} features in X_int, and the training data {needed}.")
+    for table, ids, size in zip(TABLES, samples.ids, rows, strict=True):
+        if ids.min() < 0 or ids.max() >= size:
+            sample, time = np.argwhere((ids < 0) | (ids >= size))[0]
+            raise hogwild.InputError(
+                f"{source}, sample {sample} (from 0): the {table} id {ids[sample, time]} is outside its "
+                f"table, which has the ids 0 to {size - 1}. Mend the data, or set task.rows for a new run."
+            )
+
+
+def _hold_out_users(samples: Samples, share: float, seed: int) -> tuple[Samples, Samples]:
+    """One user's stretches overlap, so all of them go to the same side."""
+    users = samples.ids[0, :, -1]
+    distinct = np.random.default_rng(seed).permutation(np.unique(users))
+    if len(distinct) < 2:
+        raise hogwild.InputError("The data has one user, so none can be held out. Set task.holdout=0.")
+    held = np.isin(users, distinct[: np.clip(round(share * len(distinct)), 1, len(distinct) - 1)])
+    logger.warning("The data has no validation split, so %.0f%% of its users are held out.", 100 * share)
+    return samples.select(~held), samples.select(held)

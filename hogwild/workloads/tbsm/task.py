@@ -1,0 +1,184 @@
+"""The `tbsm` task."""
+
+import time
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field
+from torch import nn
+from torch.nn import functional as F
+
+import hogwild
+from hogwild.workloads import artifacts
+from hogwild.workloads.options import Count, Natural, Share, checked
+from hogwild.workloads.tbsm import folder
+from hogwild.workloads.tbsm.batches import UNLABELLED, Batches
+from hogwild.workloads.tbsm.metrics import auc
+from hogwild.workloads.tbsm.model import Attention, Dlrm, Recurrence, TbsmNet, Tsl
+from hogwild.workloads.tbsm.sampling import UNKNOWN
+from hogwild.workloads.tbsm.splits import Source
+
+ARTIFACT = "tbsm.json"
+
+
+class Tbsm(hogwild.Task):
+    """Predicts whether a user meets an item next. docs/tbsm.md describes the options and the data."""
+
+    defaults = {
+        "epochs": 2,
+        "batch_size": 256,
+        "optimizer": "adagrad",
+        "lr": 0.05,
+        "eval": {"metric": "auc", "every_steps": 400, "batch_size": 1024},
+    }
+
+    @checked
+    def __init__(
+        self,
+        data: str | Path | None = None,
+        eval_data: str | Path | None = None,
+        eval_split: Literal["train", "val", "test"] | None = None,
+        holdout: Share | None = None,
+        data_seed: Natural = 0,
+        rows: Annotated[list[Count], Field(min_length=3, max_length=3)] | None = None,
+        history: Count | None = None,
+        points_per_user: Count = 10,
+        model: Literal["tsl", "mha", "rnn"] = "tsl",
+        width: Count = 16,
+        bottom: list[Count] | None = None,
+        top: Annotated[list[Count], Field(min_length=1)] | None = None,
+        interaction: Literal["dot", "cat"] = "dot",
+        itself: bool = False,
+        normalize: bool | None = None,
+        inner: Literal["def", "ind", "dot"] = "def",
+        mechanism: Literal["mlp", "mul"] = "mlp",
+        tsl_mlp: list[Count] | None = None,
+        tsl_seq: bool = False,
+        heads: Count | None = None,
+        layers: Count = 5,
+        head_mlp: list[Count] | None = None,
+        user_dropout: Share = 0.0,
+    ) -> None:
+        if eval_data and eval_split:
+            raise hogwild.InputError("task.eval_data and task.eval_split both say what to score. Remove one.")
+        if model != "tsl" and (inner, mechanism, tsl_mlp, tsl_seq) != ("def", "mlp", None, False):
+            raise hogwild.InputError(
+                f"task.model = {model!r} has no use for inner, mechanism, tsl_mlp or tsl_seq. Remove them."
+            )
+        if heads not in (None, 1) and (model == "rnn" or inner == "dot"):
+            setting = "model = 'rnn'" if model == "rnn" else "inner = 'dot'"
+            raise hogwild.InputError(f"task.{setting} has one head, and not {heads}. Remove task.heads.")
+        if itself and interaction == "cat":
+            raise hogwild.InputError("task.itself adds dot products, and 'cat' takes none. Remove one.")
+        paths = [None if path is None else Path(path).expanduser() for path in (data, eval_data)]
+        self.source = Source(paths[0], paths[1], eval_split, holdout, data_seed, points_per_user)
+        self.rows, self.history = rows, history
+        self.model, self.width, self.interaction, self.itself = model, width, interaction, itself
+        self.inner, self.mechanism, self.tsl_seq, self.layers = inner, mechanism, tsl_seq, layers
+        self.bottom = [] if bottom is None else bottom
+        self.top = [15, 15] if top is None else top
+        self.tsl_mlp = [15, 15] if tsl_mlp is None else tsl_mlp
+        self.head_mlp = [60] if head_mlp is None else head_mlp
+        self.heads = (8 if model == "mha" else 1) if heads is None else heads
+        self.normalize = model == "tsl" if normalize is None else normalize
+        self.user_dropout = user_dropout
+        self._last_step_at: float | None = None
+
+    def prepare(self) -> None:
+        kept = artifacts.recall(self, ARTIFACT)
+        splits = self.source.load(kept.get("rows", self.rows), kept.get("history", self.history))
+        self.rows, self.history = splits.rows, splits.train.history
+        if self.model == "tsl" and self.tsl_seq and self.heads > self.history:
+            raise hogwild.InputError(
+                f"task.tsl_seq cannot share {self.history} events among {self.heads} heads. Lower task.heads."
+            )
+        self.features = len(splits.train.dense_values())
+        self.train = Batches(splits.train)
+        self.val = None if splits.scored is None else Batches(splits.scored)
+        self._names_from = splits.names_from
+        self._subjects = None if splits.scored is None else splits.scored.subjects
+        # A prepared folder numbers users and items as it finds them, so another one's ids mean other things.
+        numbering = None if self.source.data is None else folder.numbering(self.source.data)
+        for other in (kept.get("numbering"), splits.names_from and folder.numbering(splits.names_from)):
+            if numbering and other and other != numbering:
+                raise hogwild.InputError(
+                    f"{self.source.eval_data or self.source.data} was prepared from other training events "
+                    "than this run's, so its ids mean other users and items. Use the run's own folder."
+                )
+        artifacts.keep(self, ARTIFACT, rows=self.rows, history=self.history, numbering=numbering)
+
+    def build_model(self) -> nn.Module:
+        assert self.rows is not None and self.history is not None
+        size, count = self.top[-1], self.heads
+        dlrm = Dlrm(
+            self.rows, [self.features, *self.bottom, self.width], self.top, self.interaction, self.itself
+        )
+        heads: list[Tsl | Attention | Recurrence]
+        if self.model == "tsl":
+            hidden = self.tsl_mlp if self.mechanism == "mlp" else None
+            shares = range(count, 0, -1) if self.tsl_seq else [count] * count
+            heads = [Tsl(size, round(self.history / count * share), self.inner, hidden) for share in shares]
+        else:
+            heads = [Attention(size, count) if self.model == "mha" else Recurrence(size, self.layers)]
+        return TbsmNet(dlrm, heads, size, self.head_mlp, self.normalize)
+
+    def train_data(self) -> Batches:
+        return self.train
+
+    def val_data(self) -> Batches | None:
+        return self.val
+
+    def collate(self, samples: Any) -> Any:
+        return samples
+
+    def step(self, model: nn.Module, batch: list[Any]) -> dict[str, Any]:
+        (users, *others), dense, labels, _ = batch
+        if self.user_dropout and model.training:
+            dropped = torch.rand(len(users), 1, device=users.device) < self.user_dropout
+            users = users.masked_fill(dropped, UNKNOWN)
+        values = _scores(model([users, *others], dense), labels)
+        now = time.perf_counter()
+        before, self._last_step_at = self._last_step_at, now
+        return values if before is None else values | {"ms_per_step": 1000 * (now - before)}
+
+    def evaluate(self, model: nn.Module, batches: Iterable[list[Any]]) -> dict[str, Any]:
+        outputs = [(model(ids, dense), labels) for ids, dense, labels, _ in batches]
+        logits, labels = (torch.cat(parts).cpu().double() for parts in zip(*outputs, strict=True))
+        if (labels == UNLABELLED).any():
+            raise hogwild.InputError("These samples have no labels to score against. Use hogwild predict.")
+        values = {name: value.item() for name, value in _scores(logits, labels).items()}
+        return values | {"auc": auc(logits.numpy(), labels.numpy())}
+
+    def predict(self, model: nn.Module, batch: list[Any]) -> list[dict[str, Any]]:
+        ids, dense, labels, samples = batch
+        subjects = torch.stack([ids[0][:, -1], ids[1][:, -1]], dim=1).tolist()
+        if self._subjects is not None and self._names:
+            users, items = self._names
+            subjects = [(users[user], items[item]) for user, item in self._subjects[samples.tolist()]]
+        probabilities = model(ids, dense).float().sigmoid()
+        return [
+            {
+                "sample": sample,
+                "user": user,
+                "item": item,
+                "probability": probability,
+                "label": None if label == UNLABELLED else int(label),
+            }
+            for sample, (user, item), probability, label in zip(
+                samples.tolist(), subjects, probabilities.tolist(), labels.tolist(), strict=True
+            )
+        ]
+
+    @cached_property
+    def _names(self) -> list[list[str]]:
+        return folder.read_entries(self._names_from, folder.NAMES, "user", "item") if self._names_from else []
+
+
+def _scores(logits: torch.Tensor, labels: torch.Tensor) -> dict[str, Any]:
+    # Neither a logit of 0 nor NaN is on the right side.
+    right = logits.detach() * (labels - 0.5) > 0
+    loss = F.binary_cross_entropy_with_logits(logits.to(labels.dtype), labels)
+    return {"loss": loss, "accuracy": right.to(labels.dtype).mean()}

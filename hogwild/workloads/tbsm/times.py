@@ -1,0 +1,148 @@
+"""A column of times as numbers, whether it holds numbers or dates."""
+
+import logging
+import math
+import re
+from array import array
+from datetime import UTC, datetime
+from functools import lru_cache
+
+import numpy as np
+
+import hogwild
+from hogwild.readers.text import FilePath, excerpt, line_error
+
+logger = logging.getLogger(__name__)
+
+_GROUPED = re.compile(r"\d{1,3}(([,.])\d{3}(\2\d{3})+|([ '\xa0\u202f]\d{3})+)")
+_DECIMAL_COMMA = re.compile(r"\d{4,},\d+|\d+,(\d\d?|\d{4,})")
+_ROUNDED = re.compile(r"\d(\.\d{1,5})?[eE]\+?(0?[7-9]|[1-9]\d)")
+_CLOCK = re.compile(r"(?:,?\s+|T)(\d\d?)(:\d\d\S*?)\s*([ap]m)?\s*(z|utc|gmt|[+-]\d\d:?\d\d)?$", re.IGNORECASE)
+_DAYS = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y")
+_ORDERS = ("%d/%m/%Y", "%m/%d/%Y")
+
+
+def _number(text: str) -> float | None:
+    if _GROUPED.fullmatch(text):
+        text = re.sub(r"\D", "", text)
+    elif _DECIMAL_COMMA.fullmatch(text):
+        text = text.replace(",", ".")
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def _seconds(moment: datetime) -> float:
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+@lru_cache(maxsize=1 << 14)
+def _day(text: str, layouts: tuple[str, ...]) -> str | None:
+    for layout in layouts:
+        try:
+            return datetime.strptime(text, layout).date().isoformat()
+        except ValueError:
+            continue
+    return None
+
+
+def _date(text: str, layouts: tuple[str, ...]) -> float | None:
+    clock = ""
+    if found := _CLOCK.search(text):
+        hours, rest, half, zone = found.groups("")
+        hour = int(hours) % 12 + 12 * (half.lower() == "pm") if half else int(hours)
+        text, clock = text[: found.start()], f"T{hour:02}{rest}{'' if zone.isalpha() else zone}"
+    if layouts != _DAYS:
+        text = text.replace("-", "/")
+    try:
+        return _seconds(datetime.fromisoformat(day + clock)) if (day := _day(text, layouts)) else None
+    except ValueError:
+        return None
+
+
+def _plain_date(text: str) -> float | None:
+    """A date that can be read in only one way."""
+    try:
+        return _seconds(datetime.fromisoformat(text))
+    except ValueError:
+        return _date(text, _DAYS)
+
+
+def looks_like_time(text: str) -> bool:
+    """Whether this is a date, or a number as large as a Unix time after 1973."""
+    if (number := _number(text)) is not None:
+        return number >= 1e8
+    return _plain_date(text) is not None or any(_date(text, (order,)) is not None for order in _ORDERS)
+
+
+def parse_moment(text: str, option: str) -> float:
+    for parse in (_number, _plain_date):
+        if (value := parse(text)) is not None:
+            return value
+    raise hogwild.InputError(f"{option} {text!r} is not a time. Give a number, or a date like 2017-11-25.")
+
+
+class Times:
+    """Collects one file's times. Numbers stay as they are, in whatever unit. Dates become Unix seconds, and
+    are in UTC unless they say otherwise. The order of day and month in 03/04/2017 is taken from a date that
+    allows only one."""
+
+    def __init__(self, path: FilePath, layout: str | None = None) -> None:
+        self._path, self._layout = path, layout
+        self._values = array("d")
+        self._dates: bool | None = None
+        self._orders: tuple[str, ...] = _ORDERS
+        # While both orders fit, `_values` has the day first, and these what it would be with the month first.
+        self._open_places, self._month_first = array("q"), array("d")
+        self._first_open: tuple[int, str] | None = None
+        self._warned = False
+
+    def add(self, line: int, text: str) -> None:
+        if self._dates is False and text.isdecimal():
+            self._values.append(float(text))
+            return
+        value = None if self._layout else _number(text)
+        is_date = value is None
+        if value is None:
+            value = self._read_date(line, text)
+        elif not self._warned and _ROUNDED.fullmatch(text):
+            self._warned = True
+            logger.warning("%s, line %d: the time %s looks rounded by a spreadsheet.", self._path, line, text)
+        if self._dates is not None and is_date != self._dates:
+            kinds = "a date among numbers" if is_date else "a number among dates"
+            raise line_error(self._path, line, f"the time {text!r} is {kinds}. Write all times alike.")
+        self._dates = is_date
+        self._values.append(value)
+
+    def _read_date(self, line: int, text: str) -> float:
+        if self._layout:
+            try:
+                return _seconds(datetime.strptime(text, self._layout))
+            except (ValueError, re.error) as error:
+                raise line_error(self._path, line, f"{error}. Mend it, or change --time-format.") from None
+        if (value := _plain_date(text)) is not None:
+            return value
+        readings = {order: read for order in self._orders if (read := _date(text, (order,))) is not None}
+        if not readings:
+            like = "" if self._orders == _ORDERS else f" like the earlier ones ({self._orders[0]})"
+            problem = f"the time {excerpt(text)} is neither a number nor a date{like}."
+            raise line_error(self._path, line, f"{problem} Mend it, or give --time-format or --time.")
+        self._orders = tuple(readings)
+        value, *others = readings.values()
+        if others and others[0] != value:
+            self._first_open = self._first_open or (line, text)
+            self._open_places.append(len(self._values))
+            self._month_first.append(others[0])
+        return value
+
+    def finish(self) -> np.ndarray:
+        values = np.asarray(self._values)
+        if self._first_open and self._orders == _ORDERS:
+            line, text = self._first_open
+            problem = f"{text!r} may have the day or the month first, and no other date settles it."
+            raise line_error(self._path, line, f"{problem} Give --time-format, such as '%d/%m/%Y %H:%M'.")
+        if self._orders == _ORDERS[1:]:
+            values[np.asarray(self._open_places)] = self._month_first
+        return values

@@ -1,0 +1,128 @@
+import json
+import os
+import re
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from hogwild import InputError
+from hogwild.cli.report import report
+from hogwild.runs.charts import series
+from hogwild.runs.charts.figures import Run, across_seeds, charts_of
+from hogwild.runs.charts.series import BUCKETS, Curve, Points, SeriesCache
+from tests.runs.made_up import append, train_record, write_run
+
+
+def charts(*run_dirs, cache=None):
+    runs = [Run(run_dir.name, run_dir) for run_dir in run_dirs]
+    result = charts_of(runs, cache or SeriesCache(), compare=len(runs) > 1)
+    return {chart["id"]: {line["name"]: line for line in chart["lines"]} for chart in result["charts"]}
+
+
+def test_a_curve_keeps_its_size_its_weighted_mean_and_its_spikes():
+    generator = np.random.default_rng(0)
+    steps = generator.permutation(np.arange(1.0, 100_001))
+    values = np.where(steps == 777, 1e6, 1.0 + steps % 2)
+    weights = 1 + 2 * (steps % 2)
+    whole, parts = Curve(), Curve()
+    whole.add(steps, values, weights)
+    order = np.argsort(steps)
+    for chunk in np.array_split(order, 37):
+        parts.add(steps[chunk], values[chunk], weights[chunk])
+    np.testing.assert_allclose(parts.points(), whole.points())
+    x, y, low, high = parts.points()
+    assert BUCKETS // 2 <= len(x) <= BUCKETS
+    assert (y[100], low.min(), high.max()) == (1.75, 1.0, 1e6)
+
+
+def test_a_run_has_its_values_its_ranks_and_its_step_time(tmp_path):
+    found = charts(write_run(tmp_path / "run"))
+    assert list(found)[:3] == ["value/loss", "value/accuracy", "step_time"]
+    evaluation = found["value/loss"]["evaluation"]
+    assert (evaluation["x"], evaluation["y"]) == ([200, 400, 600, 800, 1000], [1.8, 1.6, 1.4, 1.2, 1.0])
+    assert list(found["samples_per_s"]) == ["rank 0", "rank 1"]
+    assert [line["y"][0] for line in found["step_time"].values()] == [1.0, 7.0, 2.0]
+
+
+def test_each_record_is_read_once_and_a_rewritten_file_afresh(tmp_path, monkeypatch):
+    run_dir, cache, read = write_run(tmp_path / "run"), SeriesCache(), []
+    charts(run_dir, cache=cache)
+    reader = series.read_records
+    monkeypatch.setattr(series, "read_records", lambda *where: (read.append(r) or r for r in reader(*where)))
+    append(run_dir, [train_record(1010, 5.0)])
+    with (run_dir / "metrics.jsonl").open("a") as file:
+        file.write('{"kind": "train", "step": 10')
+    assert charts(run_dir, cache=cache)["value/loss"]["train"]["y"][-1] == 5.0
+    assert len(read) == 1
+    (run_dir / "metrics.jsonl").write_text("")  # The same inode, as after two resumes, and a longer file.
+    append(run_dir, [train_record(step, 9.0) for step in range(10, 2000, 10)])
+    assert set(charts(run_dir, cache=cache)["value/loss"]["train"]["y"]) == {9.0}
+
+
+def test_odd_records_spoil_nothing_else(tmp_path):
+    run_dir = write_run(tmp_path / "run")
+    before = charts(run_dir)["value/loss"]
+    odd = [None, "text", [1, 2], {"a": 1}, 10**400]
+    append(run_dir, [train_record(500, value) for value in odd])
+    append(run_dir, [train_record(1, 1.0) | {"step": value} for value in [*odd, -5]])
+    append(run_dir, [{"kind": kind, "values": 3} for kind in ("train", "eval", "event", "cache", "new", [])])
+    assert charts(run_dir)["value/loss"] == before
+
+
+def test_streams_and_the_cache_get_curves(tmp_path):
+    run_dir = tmp_path / "run"
+    run_dir.mkdir()
+    append(run_dir, [train_record(10, 1.0, stream="a"), train_record(20, 3.0, rank=40, stream="b")])
+    append(run_dir, [{"kind": "cache", "step": 20, "hits": 3, "misses": 1, "resident_bytes": 5 << 20}])
+    found = charts(run_dir)
+    assert {name: line["y"] for name, line in found["value/loss"].items()} == {"train a": [1], "train b": [3]}
+    assert (found["cache_hits"]["mean"]["y"], found["cache_mb"]["mean"]["y"]) == ([75], [5])
+    assert list(found["samples_per_s"]) == ["mean"]
+
+
+def test_seeds_of_one_experiment_become_a_mean_and_a_band(tmp_path):
+    runs = [write_run(tmp_path / f"a{seed}", {"lr": 0.1, "seed": seed}, level=seed) for seed in (1, 2, 3)]
+    lines = charts(*runs, write_run(tmp_path / "b", {"lr": 0.5}))["eval/loss/"]
+    assert list(lines) == ["lr=0.1 (3 seeds)", "lr=0.5"]
+    assert [lines["lr=0.1 (3 seeds)"][part][-1] for part in ("low", "y", "high")] == [1, 2, 3]
+    assert "low" not in lines["lr=0.5"]
+
+
+def test_runs_of_other_code_or_the_same_seed_are_not_averaged(tmp_path):
+    runs = [
+        write_run(tmp_path / name, {"seed": seed}) for name, seed in (("a", 0), ("again", 0), ("edited", 1))
+    ]
+    (runs[2] / "code").mkdir()
+    (runs[2] / "code/made_up.py").write_text("changed = True")
+    assert list(charts(*runs)["eval/loss/"]) == ["a", "again", "edited"]
+
+
+def test_a_seed_counts_only_as_far_as_it_went():
+    long, short = (np.array(x) for x in ([100.0, 200, 300], [101.0, 199]))
+    mean = across_seeds([Points(x, np.full(len(x), level), x, x) for x, level in ((short, 3.0), (long, 1.0))])
+    assert mean.y.tolist() == [2, 2, 1]
+
+
+def test_a_report_is_one_file_whose_data_cannot_become_markup(tmp_path):
+    name = "</script><script>alert(1)</script>"
+    runs = [write_run(tmp_path / f"{part}/run", {"task.note": name}) for part in "ab"]
+    result = CliRunner().invoke(
+        report, [*map(str, runs), "--out", tmp_path / "out.html"], catch_exceptions=False
+    )
+    page = (tmp_path / "out.html").read_text()
+    data = json.loads(re.search(r'id="data">(.*?)</script>', page)[1])
+    assert (result.exit_code, name in page, "<script src" in page) == (0, False, False)
+    assert [(run["name"], run["config"]["task.note"]) for run in data["runs"]] == [
+        ("a/run", name),
+        ("b/run", name),
+    ]
+    assert data["comparison"]["charts"]
+
+
+def test_a_report_refuses_what_is_not_a_run(tmp_path):
+    with pytest.raises(InputError, match="not a run folder"):
+        CliRunner().invoke(report, [str(tmp_path)], catch_exceptions=False)
+    os.mkfifo(tmp_path / "summary.json")
+    with pytest.raises(InputError, match="not a plain file"):
+        CliRunner().invoke(report, [str(tmp_path)], catch_exceptions=False)

@@ -1,0 +1,103 @@
+"""Jobs outlive the server, and none is lost or run twice, wherever it dies."""
+
+import json
+import os
+import signal
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+
+from hogwild.server.scheduler import MAX_INTERRUPTIONS
+from hogwild.server.store import Store
+from tests.server.lab import gone, until
+
+
+def rewrite(lab, job_id, **changes):
+    with closing(Store(lab.state.database)) as store:
+        store.save(replace(store.job(job_id), **changes))
+
+
+def test_a_restarted_server_adopts_the_running_and_records_the_ended(new_lab):
+    lab = new_lab(name="a-state-folder-with-a-name-too-long-for-a-socket-" + "x" * 100).start()
+    ends, stays = lab.hold("ends", then="echo last words; exit 7"), lab.hold("stays")
+    waits, large = lab.hold("waits"), lab.hold("large", workers=2)
+    until(lambda: lab.starts("ends") and lab.starts("stays"))
+    lab.kill()
+    assert "No server is running" in lab.cli("ls", status=2).stderr
+    lab.release("ends")
+    until(lambda: len(lab.keepers()) == 1)
+    lab.start()
+    assert (lab.reaches(ends, "failed")["exit_code"], lab.log(ends)) == (7, "last words\n")
+    assert lab.reaches(waits, "running")["cores"] != lab.job(stays)["cores"]
+    assert lab.job(large)["state"] == "queued"
+    lab.client.post(f"/jobs/{stays}/cancel")
+    lab.release("waits"), lab.release("large")
+    lab.reaches(large, "finished")
+    assert lab.job(stays)["state"] == "cancelled"
+    assert [len(lab.starts(name)) for name in ("ends", "stays", "waits", "large")] == [1, 1, 1, 1]
+
+
+def test_a_death_between_the_decision_and_the_deed_changes_nothing(new_lab):
+    lab = new_lab().start()
+    unsignalled, undamaged = lab.hold("unsignalled"), lab.hold("damaged")
+    unstarted = lab.hold("unstarted")
+    until(lambda: lab.starts("unsignalled") and lab.starts("damaged"))
+    lab.kill()
+    lab.release("damaged"), lab.release("unstarted")
+    until(lambda: len(lab.keepers()) == 1)
+    rewrite(lab, unsignalled, state="cancelling")
+    rewrite(lab, unstarted, state="running", attempt=1)
+    (lab.state.job_dir(undamaged) / "attempt-1.json").write_text("")
+    lab.start()
+    lab.reaches(unsignalled, "cancelled")
+    lab.reaches(unstarted, "finished")
+    assert "outcome is unknown" in lab.reaches(undamaged, "failed")["note"]
+    assert [len(lab.starts(name)) for name in ("unsignalled", "damaged", "unstarted")] == [1, 1, 1]
+
+
+def test_after_a_reboot_only_what_can_carry_on_is_run_again(new_lab):
+    lab = new_lab().start()
+    resumable, plain = lab.hold("resumable", resumable=True), lab.hold("plain")
+    until(lambda: lab.starts("resumable") and lab.starts("plain"))
+    lab.kill()
+    lab.kill_keepers()
+    until(lambda: all(map(gone, lab.starts("resumable") + lab.starts("plain"))))
+    for job_id in (resumable, plain):
+        rewrite(lab, job_id, boot_id="the last one")
+    lab.start()
+    assert lab.job(resumable)["note"] == "resumed after a reboot"
+    assert "interrupted by a reboot" in lab.job(plain)["note"]
+    until(lambda: len(lab.starts("resumable")) == 2)
+    assert (lab.job(plain)["state"], len(lab.starts("plain"))) == ("failed", 1)
+    lab.release("plain")
+    lab.client.post(f"/jobs/{plain}/resume")
+    lab.reaches(plain, "finished")
+
+
+def test_a_job_that_is_killed_again_and_again_is_given_up(lab):
+    job_id = lab.hold("doomed", resumable=True)
+    for start in range(1, MAX_INTERRUPTIONS + 1):
+        until(lambda start=start: len(lab.starts("doomed")) == start)
+        record = json.loads((lab.state.job_dir(job_id) / f"attempt-{start}.json").read_text())
+        os.kill(record["pid"], signal.SIGTERM if start % 2 else signal.SIGKILL)
+    assert "killed from outside 5 times" in lab.reaches(job_id, "failed")["note"]
+    assert all(map(gone, lab.starts("doomed")))
+
+
+def test_a_second_server_on_one_folder_is_refused(lab):
+    assert "Another server is running" in lab.cli("serve", "--port=0", status=2).stderr
+    assert lab.state.address()["pid"] == lab.process.pid
+
+
+def test_stopping_leaves_jobs_running_and_a_newer_or_damaged_database_alone(new_lab):
+    lab = new_lab().start()
+    lab.hold("stays")
+    (pid,) = until(lambda: lab.starts("stays"))
+    lab.process.terminate()
+    assert (lab.process.wait(30), gone(pid), lab.state.address()) == (0, False, None)
+    with closing(sqlite3.connect(lab.state.database)) as database:
+        database.execute("PRAGMA user_version = 99")
+    assert "has schema 99" in lab.cli("serve", "--port=0", status=2).stderr
+    lab.state.database.write_bytes(b"not a database" * 100)
+    assert "Cannot open" in lab.cli("serve", "--port=0", status=2).stderr
+    assert lab.state.database.read_bytes() == b"not a database" * 100

@@ -1,0 +1,83 @@
+"""Tasks whose probabilities are known, and tasks that break a study."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import hogwild
+
+
+class Coin(hogwild.Task):
+    """Its one weight is the probability of heads, 1/2 at first.
+
+    A step of SGD with the rate r moves it the share r of the way to the batch's frequency of heads.
+    """
+
+    defaults = {"optimizer": "sgd", "lr": 0.5}
+
+    def __init__(self, tosses: str = "HHTHHT", trace: str | None = None):
+        self.tosses, self.trace = tosses, trace
+
+    def build_model(self):
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.constant_(model.weight, 0.5)
+        return model
+
+    def train_data(self):
+        return TensorDataset(torch.tensor([float(toss == "H") for toss in self.tosses]), torch.arange(len(self.tosses)))
+
+    def step(self, model, batch):
+        heads, places = batch
+        if model.training and self.trace:
+            with open(self.trace, "a") as file:
+                print(self.context.rank, *places.tolist(), file=file)
+        p = model(torch.ones(len(heads), 1, device=heads.device))[:, 0]
+        return {"loss": ((p - heads) ** 2).mean() / 2, "nll_sum": -torch.where(heads == 1, p, 1 - p).log().sum()}
+
+
+class Faulty(Coin):
+    """The first time that it trains on three tosses, its process dies, or it waits to be stopped."""
+
+    def __init__(self, marker: str, fault: str):
+        super().__init__()
+        self.marker, self.fault = Path(marker), fault
+
+    def step(self, model, batch):
+        if model.training and len(batch[0]) == 3:
+            if self.context.step == 1 and not self.marker.exists():
+                self.marker.write_text("once")
+                if self.fault == "die":
+                    os.kill(os.getpid(), signal.SIGKILL)
+            if self.fault == "wait" and self.marker.exists() and self.marker.read_text() != "over":
+                time.sleep(1)
+        return super().step(model, batch)
+
+
+class LossOnly(Coin):
+    def step(self, model, batch):
+        return super().step(model, batch)["loss"]
+
+
+class Unseeded(Coin):
+    def build_model(self):
+        model = super().build_model()
+        nn.init.constant_(model.weight, int.from_bytes(os.urandom(3)) / 2**24)
+        return model
+
+
+class OneModel(Coin):
+    def prepare(self):
+        self.model = super().build_model()
+
+    def build_model(self):
+        return self.model
+
+
+class Streams(Coin):
+    def train_data(self):
+        return {"a": super().train_data()}

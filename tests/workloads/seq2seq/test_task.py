@@ -1,0 +1,153 @@
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import hogwild
+from hogwild import InputError
+from hogwild.workloads.seq2seq import generated
+from hogwild.workloads.seq2seq.task import Seq2Seq
+
+PAIRS = [("a b c", "c b a"), ("b", "b"), ("c a", "a c"), ("a a b c", "c b a a"), ("", "")]
+SMALL = {"embed": 16, "hidden": 32, "dropout": 0.0}
+
+
+def write_pairs(folder, split, pairs):
+    folder.mkdir(exist_ok=True)
+    for side, lines in zip(("src", "dst"), zip(*pairs, strict=True), strict=True):
+        (folder / f"{split}.{side}").write_text("".join(f"{line}\n" for line in lines))
+
+
+@pytest.fixture
+def data(tmp_path):
+    for split in ("train", "val"):
+        write_pairs(tmp_path / "data", split, PAIRS)
+    return tmp_path / "data"
+
+
+def prepared(**options):
+    task = Seq2Seq(**options)
+    task.prepare()
+    return task
+
+
+def fit(task, run_dir, **settings):
+    return hogwild.fit(task, workers=0, run_dir=run_dir, log={"quiet": True}, **settings)
+
+
+def command(*arguments):
+    done = subprocess.run([sys.executable, "-m", "hogwild", *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_names_that_the_vocabulary_lacks_are_copied_by_two_ranks_and_by_predict(tmp_path):
+    run, new = tmp_path / "run", tmp_path / "new.txt"
+    command("launch", "--task", "seq2seq", "--workers", 2, "--run-dir", run)
+    scores = json.loads((run / "summary.json").read_text())["eval"]
+    assert set(scores) == {"loss", "exact_match", "rouge1", "rouge2", "rougeL", "cut_short"}
+    assert scores["exact_match"] > 0.8
+
+    new.write_text("Ångström has filed a lawsuit against <unk> on friday .\n\n")
+    options = ["--set", f"task.test={new}", "--set", "task.eval_split=test", "--out", tmp_path / "out.jsonl"]
+    command("predict", run, *options)
+    rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert [row["line"] for row in rows] == [1, 2]
+    assert rows[0]["prediction"] == "Ångström sues <unk>"
+
+
+def test_no_generated_headline_can_be_written_without_copying():
+    known = set(prepared(copy=False).vocabulary.target)
+    assert {"sues", "profits"} < known
+    assert all(set(pair.target.split()) - known for split in generated.SIZES for pair in generated.generate(split))
+
+
+@pytest.mark.parametrize("learner", ["pointer", "lstm", "lstm_attention", "cnn", "transformer"])
+def test_each_learner_learns_and_decodes_a_few_pairs(data, tmp_path, learner):
+    rules = {"metric": "exact_match", "mode": "max", "every_epochs": 0}
+    result = fit(Seq2Seq(data=data, learner=learner, **SMALL), tmp_path / "run", epochs=80, lr=0.01, eval=rules)
+    assert result.eval["exact_match"] == result.eval["rouge1"] + 1 / len(PAIRS) == 1  # Empty text has no ROUGE.
+
+
+@pytest.mark.parametrize("loss_per", ["token", "sentence"])
+def test_the_loss_counts_real_tokens_and_evaluation_weighs_them_alike(data, loss_per):
+    task = prepared(data=data, learner="transformer", loss_per=loss_per)
+    model, corpus = task.build_model(), task.train_data()
+    torch.nn.init.zeros_(model.words.weight)  # Each of 8 outputs is as likely; the pairs have 15 tokens.
+    output, count = task.step(model, corpus.__getitems__(range(5))), {"token": 15, "sentence": 5}[loss_per]
+    assert output["nll_sum"].item() == pytest.approx(15 * math.log(8))
+    assert (output["loss"].item(), output["weight"]) == (pytest.approx(15 * math.log(8) / count), count)
+
+    model = task.build_model().eval()
+    whole = task.step(model, corpus.__getitems__(range(5)))["nll_sum"].item() / 15
+    assert task.evaluate(model, [corpus[row] for row in range(5)]) == {"loss": pytest.approx(whole)}
+
+
+def test_the_vocabulary_stays_with_the_run_and_with_its_weights(data, tmp_path):
+    fit(Seq2Seq(data=data, **SMALL), tmp_path / "first", epochs=1)
+    stored = (tmp_path / "first/artifacts/vocab.json").read_bytes()
+    write_pairs(data, "train", [("x y z", "z")])  # As many words, so that the weights would load.
+    fit(Seq2Seq(data=data, **SMALL), tmp_path / "second", epochs=1, init=tmp_path / "first")
+    assert (tmp_path / "second/artifacts/vocab.json").read_bytes() == stored
+    assert json.loads(stored)["target"] == ["a", "b", "c"]
+
+
+def test_val_share_holds_out_pairs_and_their_words(tmp_path):
+    write_pairs(tmp_path, "train", [(f"w{n}", f"w{n}") for n in range(20)])
+    task = prepared(data=tmp_path, val_share=0.25)
+    train, val = (set(corpus.text.lines.tolist()) for corpus in (task.train_data(), task.val_data()))
+    assert (len(val), train | val, train & val) == (5, set(range(1, 21)), set())
+    assert set(task.vocabulary.source) == {f"w{line - 1}" for line in train}
+    assert task.defaults["eval.patience"] == 5
+
+
+def test_blank_targets_as_in_finds_folders_are_not_scored(data):
+    for split in ("val", "test"):
+        write_pairs(data, split, [("a", ""), ("b", "")])
+    task = prepared(data=data, **SMALL)
+    assert task.val_data() is None and "eval.patience" not in task.defaults
+    task = prepared(data=data, eval_split="test", **SMALL)
+    with pytest.raises(InputError, match="no targets to score"):
+        task.evaluate(task.build_model(), [task.val_data()[0]])
+
+
+def test_lowercase_characters(tmp_path):
+    write_pairs(tmp_path, "train", [("Ab  c", "C b")])
+    task = prepared(data=tmp_path, tokenizer="characters", lowercase=True, eval_split="train", max_length=2)
+    (row,) = task.predict(task.build_model(), task.val_data()[0])
+    assert (task.vocabulary.source, row["source"], row["target"]) == ([" ", "a", "b", "c"], "ab c", "c b")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"learner": "cnn", "copy": True}, "'cnn' has no task.copy"),
+        ({"heads": 2}, "'pointer' has no task.heads"),
+        ({"learner": "transformer", "embed": 12}, "multiple of task.heads"),
+        ({"learner": "cnn", "max_length": 1024}, "task.max_length"),
+        ({"learner": "gru"}, "task.learner = 'gru'"),
+        ({"beam": 0}, "task.beam = 0"),
+        ({"dropout": 1.0}, "task.dropout = 1.0"),
+        ({"val_share": 0.1}, "no val split"),
+        ({"eval_split": "test"}, "no test split"),
+        ({"data": "nowhere"}, "does not exist"),
+        ({"data": Path(__file__).parent}, "has no train.article.txt"),
+    ],
+)
+def test_bad_options_are_refused(data, options, message):
+    with pytest.raises(InputError, match=message):
+        task = prepared(**{"data": data} | options)
+        task.build_model()
+        task.val_data()
+
+
+def test_a_sequence_beyond_the_cnns_positions_names_its_line(data):
+    write_pairs(data, "train", [("a", "a"), ("a " * 1024, "a")])
+    with pytest.raises(InputError, match=r"train\.src, line 2: the source has 1024 tokens"):
+        prepared(data=data, learner="cnn").train_data()
+    task = prepared(data=data, learner="cnn", max_source=1023, **SMALL)
+    assert task.step(task.build_model(), task.train_data()[1])["loss"].isfinite()
