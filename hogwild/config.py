@@ -114,7 +114,7 @@ class Eval(Table):
     metric: str = "loss"
     """The value that decides best, patience, target, plateau and the order of a sweep."""
     mode: Literal["min", "max"] = "min"
-    """Default: `max` if the metric's name has `accuracy`, `auc` or `reward` as a word."""
+    """Default: `max` if the metric's name has the word `accuracy`, `auc`, `match`, `reward` or `rouge…`."""
     every_epochs: Natural = 1
     """0 scores only the final weights."""
     every_steps: Count | None = None
@@ -131,7 +131,7 @@ class Eval(Table):
     def _mode_from_name(cls, values: Any) -> Any:
         if isinstance(values, dict) and "mode" not in values:
             words = str(values.get("metric", "")).lower().replace("/", "_").split("_")
-            if {"accuracy", "auc", "reward"}.intersection(words):
+            if any(word in ("accuracy", "auc", "match", "reward") or word.startswith("rouge") for word in words):
                 return values | {"mode": "max"}
         return values
 
@@ -191,6 +191,8 @@ class Sync(Table):
 
     mode: Literal["direct", "replica"] | None = None
     """`direct` computes on the shared weights, `replica` on a copy. Default: `direct` where possible."""
+    local_steps: Count = 1
+    """Private updates that a replica makes before it pushes their sum, as one step."""
 
 
 class Compute(Table):
@@ -270,11 +272,18 @@ class Config(Table):
             )
         if self.gpus and self.sync.mode == "direct":
             raise ValueError("sync.mode = 'direct' cannot run on a GPU. Remove it, or remove gpus")
+        if self.sync.local_steps > 1 and self.sync.mode == "direct":
+            raise ValueError("sync.local_steps needs a private copy of the weights. Remove sync.mode")
         if self.resume and self.run_dir is None:
             raise ValueError("resume needs the folder of the run. Give it as run_dir (--run-dir)")
         if self.schedule.kind == "inverse_sqrt" and not self.schedule.warmup_steps:
             raise ValueError("schedule.kind = 'inverse_sqrt' decays from schedule.warmup_steps. Set it")
         return self
+
+    @property
+    def step_samples(self) -> int:
+        """The samples in a full step."""
+        return self.batch_size * self.optim.accumulate * self.sync.local_steps
 
     def replace(self, values: Mapping[str, Any]) -> "Config":
         """A checked copy with some values, given by dotted key, changed."""

@@ -80,7 +80,7 @@ def strided(streams: Streams, task: Task, config: Config, slot: Slot) -> Iterato
 def _one_pass(data: Any, stream: int, lap: int, config: Config, slot: Slot) -> Iterator[list[list[Any]]]:
     """This rank's samples, as one list of batches per step."""
     stride, offset = (config.workers or 1, slot.rank) if config.data.shard else (1, 0)
-    size, span = config.batch_size, config.batch_size * config.optim.accumulate
+    size, span = config.batch_size, config.step_samples
     # Strides make a partition only if all ranks see one order, so data that shuffles itself with
     # the global generators must find them in the same state in every rank.
     seed = derive_seed(config.seed, "iterable", stream, lap, 0 if config.data.shard else slot.rank)

@@ -33,7 +33,7 @@ class Plan:
 
     def __init__(self, names: Sequence[str | None], sizes: Sequence[int], config: Config) -> None:
         self.sizes = list(sizes)
-        self.span = config.batch_size * config.optim.accumulate
+        self.span = config.step_samples
         self.shift = 0
         """Added to each ticket, after a resume that changed the size of a step."""
         self._limits = config.epochs, config.max_steps

@@ -16,10 +16,16 @@ _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "
 
 def available_bytes(root: Path = Path("/")) -> int:
     """What can still be allocated, on the machine and under every cgroup above this process."""
-    return max(0, min([psutil.virtual_memory().available, *_cgroup_room(root)]))
+    return max(0, min([psutil.virtual_memory().available, *(room for _, room in _cgroups(root))]))
 
 
-def _cgroup_room(root: Path) -> Iterator[int]:
+def limit_bytes(root: Path = Path("/")) -> int:
+    """The most that this process could ever have, were nothing else running."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroups(root))])
+
+
+def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
+    """The limit of each, and the room under it."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, path = line.split(":", 2)
@@ -30,11 +36,11 @@ def _cgroup_room(root: Path) -> Iterator[int]:
         group = Path(path.lstrip("/"))
         for folder in (mount / part for part in (group, *group.parents)):
             try:
-                room = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
+                limit, usage = (int((folder / name).read_text()) for name in (limit_file, usage_file))
                 stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
             except (OSError, ValueError):  # Not visible from this container, or the limit is "max".
                 continue
-            yield room + sum(int(stat.get(key, 0)) for key in reclaimable)
+            yield limit, limit - usage + sum(int(stat.get(key, 0)) for key in reclaimable)
 
 
 def describe(parts: Mapping[str, int]) -> str:

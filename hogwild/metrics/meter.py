@@ -16,6 +16,16 @@ class Totals:
         self.lr: float | None = None
         self.grad_norm: float | None = None
 
+    def add_step(self, step: int, epoch: int, samples: int, lr: float) -> None:
+        self.step, self.epoch, self.lr = step, epoch, lr
+        self.steps += 1
+        self.samples += samples
+
+    def add_times(self, data_s: float, compute_s: float, update_s: float) -> None:
+        self.data_s += data_s
+        self.compute_s += compute_s
+        self.update_s += update_s
+
     def add_values(self, values: Mapping[str, float], weight: float) -> None:
         if weight:
             for name, value in values.items():
@@ -43,12 +53,11 @@ class Meter:
             self._era = era
             self.flush(now)
 
-    def count_step(self, now: float) -> bool:
-        """Returns whether that completed a record."""
+    def count_step(self) -> None:
         self._steps += 1
-        return self.flush_if_due(now)
 
     def flush_if_due(self, now: float) -> bool:
+        """Returns whether that completed a record."""
         due = now - self._since >= self._config.every_s or self._steps == self._config.every_steps
         if due:
             self.flush(now)

@@ -59,6 +59,8 @@ class SharedOptimizer(torch.optim.Optimizer):
     max_skipped_steps = Optim().max_skipped_steps
     skip_streak = 0
     """How many of this process's latest steps were skipped."""
+    grad_norm: float | None = None
+    """Of this process's latest step."""
 
     def __init__(self, params: Params, options: dict[str, Any], **arguments: Any) -> None:
         for key, value in options.items():
@@ -133,7 +135,8 @@ class SharedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         updater = self._updater()
-        if math.isfinite(updater.measure({})):
+        self.grad_norm = updater.measure({})
+        if math.isfinite(self.grad_norm):
             updater.apply(1.0, 1.0)
             self.skip_streak = 0
             return loss

@@ -30,6 +30,7 @@ class Result:
     """Unix time of the first step since the run was last launched."""
     cache: dict[str, float] | None = None
     probe: dict[str, Any] | None = None
+    counters: dict[str, int] = field(default_factory=dict)
     error: str | None = None
 
     def __getitem__(self, key: str) -> Any:

@@ -100,6 +100,9 @@ class Control:
     def set_fence(self, updates: int) -> None:
         self._announce(at.FENCE, updates)
 
+    def set_limit(self, updates: int) -> None:
+        self._announce(at.LIMIT, updates)
+
     def at_fence(self) -> bool:
         return bool(self.entered >= self.words[at.FENCE])
 
@@ -172,6 +175,7 @@ class Control:
         return {
             **vars(self.counts()),
             "train_seconds": self.train_seconds(),
+            "updates_begun": self.entered,
             "next_step": head,
             "unfinished_steps": sorted(unfinished),
             "rank_positions": [self.tally(r)[[at.EPOCH, at.TURNS]].tolist() for r in range(self.ranks_seen)],

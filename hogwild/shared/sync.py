@@ -57,6 +57,10 @@ class Direct(ExitStack):
     def pull(self) -> None:
         """Makes the model's parameters the shared ones as they are now."""
 
+    def pull_all(self) -> None:
+        """Also what a step does not pull: frozen parameters and buffers."""
+        self.restore_buffers()
+
     def hand_over(self) -> None:
         """Brings the gradients to the shared parameters."""
 
@@ -159,15 +163,28 @@ class Replica(Direct):
             if self._pulled:
                 torch._foreach_copy_(self._pulled, self._staged)
             if self._frozen_may_change:
-                self.pull_frozen()
+                self._pull_frozen()
         self._versions = {name: self._own[name]._version for name in self._copied}
 
-    def pull_frozen(self) -> None:
+    def pull_all(self) -> None:
+        self._pull_frozen()
+        self.pull()
+        super().pull_all()
+
+    def _pull_frozen(self) -> None:
         for name, shared in self.weights.frozen.items():
             self._own[name].data.copy_(shared)
 
     def hand_over(self) -> None:
         self._handover.move_gradients(self._pulled)
+
+    def change_as_gradient(self) -> None:
+        """Gives each parameter the gradient that plain SGD at rate 1 turns into its change since the pull."""
+        with torch.no_grad():
+            changes = torch._foreach_sub(self._staged, self._pulled)
+        for parameter, change in zip(self._pulled, changes, strict=True):
+            parameter.grad = change
+        self._versions.clear()
 
     def on_shared_weights(self, change: Callable[[nn.Module], None]) -> None:
         self._frozen_may_change = True

@@ -1,8 +1,9 @@
 """A model's parameters and buffers in the arena, by name."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +37,12 @@ class Weights:
     @property
     def tensors(self) -> Tensors:
         return self.parameters | self.buffers
+
+    def over(self, tensors: Mapping[str, Tensor]) -> "Weights":
+        """The same model in a copy of its tensors."""
+        kinds = ("dense", "tables", "frozen", "buffers")
+        parts: dict[str, Any] = {kind: {name: tensors[name] for name in getattr(self, kind)} for kind in kinds}
+        return replace(self, **parts)
 
     def require_finite(self, tensors: Mapping[str, Tensor], step: int) -> None:
         """Fails the run unless these weights, or this copy of them, are fit to be kept."""

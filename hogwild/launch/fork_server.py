@@ -1,0 +1,49 @@
+"""A fresh interpreter that imports torch once, and forks the run's processes on demand.
+
+It never imports the user's code, touches CUDA or starts a thread pool, none of which survives a fork.
+It keeps no state, and its offspring become the launcher's children, so it can die at no cost.
+"""
+
+import gc
+import os
+import signal
+import socket
+from importlib import import_module
+
+from hogwild.launch import lifeline
+
+
+def serve(channel_fd: int, lifeline_fd: int) -> None:
+    lifeline.arm(lifeline_fd)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    gc.disable()
+    from hogwild.launch import child
+    from hogwild.rank.channel import Channel
+
+    for name in ("optim.updater", "shared.atomic", "data.shuffle"):
+        import_module(f"hogwild.{name}").load_kernels()
+    for name in ("rank.training", "rank.script"):
+        import_module(f"hogwild.{name}")
+    channel = Channel(socket.socket(fileno=channel_fd))
+    while True:
+        gc.freeze()  # Or each child's collections would write to, and so copy, every page of objects.
+        try:
+            order = channel.receive()
+        except EOFError:
+            return
+        if order["kind"] == "preload":
+            import_module(order["module"])
+            continue
+        own_channel, own_lifeline = Channel(socket.socket(fileno=order["fds"][0])), order["fds"][1]
+        if (middle := os.fork()) == 0:
+            try:
+                channel.close()
+                os.close(lifeline_fd)
+                if (pid := os.fork()) == 0:
+                    child.live(own_channel, own_lifeline)
+                own_channel.send("born", pid=pid)  # The child says so too, in case this process is killed.
+            finally:
+                os._exit(0)
+        own_channel.close()
+        os.close(own_lifeline)
+        os.waitpid(middle, 0)
