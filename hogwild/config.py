@@ -131,7 +131,9 @@ class Eval(Table):
     def _mode_from_name(cls, values: Any) -> Any:
         if isinstance(values, dict) and "mode" not in values:
             words = str(values.get("metric", "")).lower().replace("/", "_").split("_")
-            if any(word in ("accuracy", "auc", "match", "reward") or word.startswith("rouge") for word in words):
+            if any(
+                word in ("accuracy", "auc", "match", "reward") or word.startswith("rouge") for word in words
+            ):
                 return values | {"mode": "max"}
         return values
 

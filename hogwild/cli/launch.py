@@ -1,5 +1,6 @@
 """`hogwild-launch`: its flags, and the settings that they stand for."""
 
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -62,7 +63,10 @@ def run(settings: Mapping[str, Any], *, check: bool = False) -> int:
     """Trains the task that the settings name, and returns the exit status for a run that did not fail."""
     from hogwild.launch.named import launch_named
 
-    result = launch_named(settings, TASKS, DEFAULT_TASK, check=check)
+    try:
+        result = launch_named(settings, TASKS, DEFAULT_TASK, check=check)
+    except KeyboardInterrupt:
+        os._exit(128 + signal.SIGINT)  # At once: an ordinary exit would wait for a checkpoint being written.
     if result is not None and result.status == "stopped":
         return 128 + signal.Signals[str(result.stop_reason)]
     return 0

@@ -108,7 +108,8 @@ def arrays_at(mapping: mmap.mmap, offset: int) -> Arrays:
     header = header_at(mapping, offset)
     body = offset + aligned(8 + len(header))
     return {
-        key: np.ndarray(shape, dtype, mapping, body + start) for key, dtype, shape, start in msgpack.unpackb(header)
+        key: np.ndarray(shape, dtype, mapping, body + start)
+        for key, dtype, shape, start in msgpack.unpackb(header)
     }
 
 

@@ -104,10 +104,15 @@ class CacheManager:
         head, unfinished = control.position()
         earliest: dict[int, tuple[int, int, int]] = {}
         upcoming = [(plan.next_ticket(stream, head), None) for stream in self._state.windows]
-        for ticket, rank in [*sorted((t, r) for t, r in unfinished.items() if r is not None), *sorted(upcoming)]:
+        for ticket, rank in [
+            *sorted((t, r) for t, r in unfinished.items() if r is not None),
+            *sorted(upcoming),
+        ]:
             place = plan.locate(ticket)
             cursor = 0 if rank is None else int(control.slots[rank, at.CURSOR])
-            position = place.start + (cursor % (1 << CURSOR_BITS) if cursor >> CURSOR_BITS == ticket + 1 else 0)
+            position = place.start + (
+                cursor % (1 << CURSOR_BITS) if cursor >> CURSOR_BITS == ticket + 1 else 0
+            )
             if position < place.stop and ticket < plan.total_steps and place.stream in self._state.windows:
                 earliest.setdefault(place.stream, (ticket, place.lap, position))
         return [
@@ -159,7 +164,9 @@ class CacheManager:
                 free = [index for index, loader in loaders.items() if loader.env is None]
                 if not free and env in self._urgent and all(loader.holding for loader in loaders.values()):
                     # All hold what has no room yet, and a reader waits for something else.
-                    free = [i for i, loader in loaders.items() if self._last_wanted[loader.env] < self._revision]
+                    free = [
+                        i for i, loader in loaders.items() if self._last_wanted[loader.env] < self._revision
+                    ]
                 if not free:
                     return
                 loaders[free[0]] = Loader(loaders[free[0]].send, env)
@@ -198,7 +205,9 @@ class CacheManager:
 
     def _free(self, env: int) -> int:
         offset, size_bytes = int(self._offsets[env]), int(self._sizes[env])
-        if _libc.fallocate(self._state.file.fd, _PUNCH_HOLE, ctypes.c_long(offset), ctypes.c_long(size_bytes)):
+        if _libc.fallocate(
+            self._state.file.fd, _PUNCH_HOLE, ctypes.c_long(offset), ctypes.c_long(size_bytes)
+        ):
             raise OSError(ctypes.get_errno(), "The env cache could not give memory back to the system")
         self._used_bytes -= size_bytes
         return size_bytes

@@ -98,7 +98,9 @@ class PrivateReader:
         self.catalog, self.state = catalog, state
         self.sizes = state.columns()[0]
         self._kept: OrderedDict[int, Loaded] = OrderedDict()
-        self._stats = dict.fromkeys(("loads", "hits", "misses", "resident_bytes", "peak_bytes", "wait_s"), 0.0)
+        self._stats = dict.fromkeys(
+            ("loads", "hits", "misses", "resident_bytes", "peak_bytes", "wait_s"), 0.0
+        )
 
     def stats(self) -> dict[str, float]:
         return {key: value if key == "wait_s" else int(value) for key, value in self._stats.items()}

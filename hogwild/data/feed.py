@@ -100,7 +100,9 @@ def _one_pass(data: Any, stream: int, lap: int, config: Config, slot: Slot) -> I
                 own.append(sample)
         slot.beat()
         if not read and chunk == 1 and (config.data.shard or not config.workers):
-            raise InputError(f"The iterable data gave no samples in pass {lap + 1}. __iter__ must start afresh.")
+            raise InputError(
+                f"The iterable data gave no samples in pass {lap + 1}. __iter__ must start afresh."
+            )
         if not own:
             return
         yield [own[start : start + size] for start in range(0, len(own), size)]

@@ -63,7 +63,11 @@ def mover(device: torch.device, channels_last: bool) -> Callable[[Any], Any]:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             leaf = leaf.to(device, non_blocking=True)
-            return leaf.contiguous(memory_format=torch.channels_last) if channels_last and leaf.ndim == 4 else leaf
+            return (
+                leaf.contiguous(memory_format=torch.channels_last)
+                if channels_last and leaf.ndim == 4
+                else leaf
+            )
         return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
 
     if device.type == "cpu" and not channels_last:

@@ -38,7 +38,9 @@ class Plan:
         """Added to each ticket, after a resume that changed the size of a step."""
         self._limits = config.epochs, config.max_steps
         self._round = turn_order(names, config)
-        self._offsets = [[i for i, s in enumerate(self._round) if s == stream] for stream in range(len(sizes))]
+        self._offsets = [
+            [i for i, s in enumerate(self._round) if s == stream] for stream in range(len(sizes))
+        ]
         self._turns_per_lap = [-(-size // self.span) for size in sizes]
 
     @property

@@ -100,7 +100,9 @@ def _make(data: EnvDataset, indices: list[int], arrays: Arrays) -> list[Any]:
     return [data._make_sample(index, arrays) for index in indices]
 
 
-def source_for(data: Any, stream: int, task: Task, config: Config, reader: Reader | None) -> Shuffled | Windowed:
+def source_for(
+    data: Any, stream: int, task: Task, config: Config, reader: Reader | None
+) -> Shuffled | Windowed:
     if isinstance(data, EnvDataset):
         assert reader is not None
         return Windowed(data, stream, task, reader)

@@ -15,7 +15,9 @@ Streams = dict[str | None, Any]
 
 
 def is_iterable(data: Any) -> bool:
-    return isinstance(data, IterableDataset) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
+    return isinstance(data, IterableDataset) or not (
+        hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    )
 
 
 def as_streams(data: Any, method: str) -> Streams:

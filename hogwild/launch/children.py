@@ -132,17 +132,15 @@ class Children:
     def _hear(self, child: Child) -> Iterator[tuple[Child, Message]]:
         try:
             while not child.hung_up and (message := child.channel.poll()) is not None:
-                child.messages += 1
                 if message["kind"] == "born":
                     child.pid = message["pid"]
                     if child.killed_for:
                         self.kill(child, child.killed_for)
-                elif message["kind"] == "done":
-                    child.done = True
-                elif message["kind"] == "error":
-                    child.error = message
                 else:
-                    yield child, message
+                    child.messages += 1
+                child.done |= message["kind"] == "done"
+                child.error = message if message["kind"] == "error" else child.error
+                yield child, message
         except EOFError:
             child.hung_up = True
             self._selector.unregister(child.channel)
@@ -177,6 +175,11 @@ class Children:
                 os.killpg(child.pid, signal.SIGKILL)  # The task's own children, which are now ours.
                 while os.waitpid(-child.pid, os.WNOHANG)[0] or time.monotonic() < deadline:
                     time.sleep(0.001)
+
+    def pin(self, child: Child, cores: Sequence[int]) -> None:
+        with suppress(OSError):  # It has just died, or is not born yet.
+            for thread in os.listdir(f"/proc/{child.pid}/task"):
+                os.sched_setaffinity(int(thread), cores)
 
     def kill(self, child: Child, reason: str) -> None:
         child.killed_for = reason

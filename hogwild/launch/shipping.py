@@ -109,7 +109,9 @@ class Shipment(cloudpickle.Pickler):
         os.ftruncate(self._files[_DATA].fd, self.data_bytes)
         while self._copies:
             (address, size), (offset, _owner) = self._copies.popitem()
-            self._files[_DATA].write(memoryview((ctypes.c_char * size).from_address(address)).cast("B"), offset)
+            self._files[_DATA].write(
+                memoryview((ctypes.c_char * size).from_address(address)).cast("B"), offset
+            )
         return [file.fd for file in self._files]
 
     def close(self) -> None:
@@ -121,7 +123,11 @@ class Shipment(cloudpickle.Pickler):
             return _rebuild, ("typed", value._untyped_storage, value.dtype)
         if isinstance(value, torch.UntypedStorage):
             return self._storage(value)
-        if type(value) in (np.ndarray, np.memmap) and value.nbytes >= SMALL_BYTES and not value.dtype.hasobject:
+        if (
+            type(value) in (np.ndarray, np.memmap)
+            and value.nbytes >= SMALL_BYTES
+            and not value.dtype.hasobject
+        ):
             return self._array(value)
         if isinstance(value, SharedFile):
             return _rebuild, ("file", self._attach(value.fd, value.fd))
@@ -139,7 +145,9 @@ class Shipment(cloudpickle.Pickler):
     def _storage(self, storage: torch.UntypedStorage) -> Any:
         size = storage.nbytes()
         if storage.device.type != "cpu":
-            raise pickle.PicklingError(f"it holds a tensor on {storage.device}, and ranks get theirs from the CPU")
+            raise pickle.PicklingError(
+                f"it holds a tensor on {storage.device}, and ranks get theirs from the CPU"
+            )
         if not size:
             return torch.UntypedStorage, ()
         if storage.is_shared() and storage.filename is None:
@@ -171,7 +179,12 @@ class Shipment(cloudpickle.Pickler):
             if start <= address and address + size <= end:
                 with open(path, "r+b" if writable else "rb") as file:
                     position = self._attach((path, writable), file.fileno())
-                return position, mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ, offset + address - start, size
+                return (
+                    position,
+                    mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ,
+                    offset + address - start,
+                    size,
+                )
         return None
 
     @cached_property

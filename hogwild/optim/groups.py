@@ -53,7 +53,9 @@ def plan_groups(
 def _read(task_groups: Iterable[Any]) -> Iterable[tuple[list[Tensor], dict[str, Any]]]:
     for group in task_groups:
         if not isinstance(group, Mapping) or "params" not in group:
-            raise InputError("param_groups() must return dicts that have 'params', as torch's optimisers take.")
+            raise InputError(
+                "param_groups() must return dicts that have 'params', as torch's optimisers take."
+            )
         members = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
         options = {key: value for key, value in group.items() if key not in ("params", "name")}
         yield [member[1] if isinstance(member, tuple) else member for member in members], options

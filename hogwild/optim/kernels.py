@@ -140,7 +140,9 @@ def _rmsprop(w: Any, g: Any, m: Any, v: Any, mean: Any, size: int, c: np.ndarray
             mean[i] = new_mean
             # The true variance is at least twice the first bound. The second is float32's rounding
             # error in the difference, under which it says nothing.
-            second = max(second - new_mean * new_mean, floor * surprise * surprise, second * np.float32(2**-24))
+            second = max(
+                second - new_mean * new_mean, floor * surprise * surprise, second * np.float32(2**-24)
+            )
         change = grad / (np.sqrt(second) + eps)
         if momentum != 0:
             change += momentum * m[i]

@@ -56,7 +56,9 @@ def state_names(rule: str, group: Mapping[str, Any]) -> tuple[str | None, str | 
 
 def numbers(rule: str, group: Mapping[str, Any]) -> list[float]:
     row = [0.0] * COLUMNS
-    row[KIND] = {"sgd": SGD, "adam": ADAM, "adamw": ADAM, "adagrad": ADAGRAD, "rmsprop": RMSPROP}.get(rule, STOCK)
+    row[KIND] = {"sgd": SGD, "adam": ADAM, "adamw": ADAM, "adagrad": ADAGRAD, "rmsprop": RMSPROP}.get(
+        rule, STOCK
+    )
     if row[KIND] == STOCK:
         return row
     row[LR] = group["lr"]

@@ -110,7 +110,10 @@ class SharedOptimizer(torch.optim.Optimizer):
 
         # The kernels hold raw addresses, which `share_memory()`, `spawn` and pickling all change.
         layout = [
-            (rules.state_names(self.rule, group), [(p.data_ptr(), id(self.state[p])) for p in group["params"]])
+            (
+                rules.state_names(self.rule, group),
+                [(p.data_ptr(), id(self.state[p])) for p in group["params"]],
+            )
             for group in self.param_groups
         ]
         cached = vars(self).get("_cached")
@@ -209,7 +212,9 @@ class SharedAdamW(SharedAdam):
         amsgrad: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options)
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
+        )
 
 
 class SharedAdagrad(SharedOptimizer):

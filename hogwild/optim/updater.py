@@ -170,7 +170,9 @@ def _gather(
     return grad, []
 
 
-def _describe(name: str, parameter: Tensor, group: Group, state: Mapping[str, Tensor], index: int) -> list[int]:
+def _describe(
+    name: str, parameter: Tensor, group: Group, state: Mapping[str, Tensor], index: int
+) -> list[int]:
     if group.stock:
         return [parameter.data_ptr(), 0, 0, 0, 0, parameter.numel(), index]
     addresses = []
@@ -184,7 +186,9 @@ def _describe(name: str, parameter: Tensor, group: Group, state: Mapping[str, Te
             )
         addresses.append(0 if key is None else state[key].data_ptr())
     if not (parameter.is_cpu and arena.is_dense(parameter)):
-        raise InputError(f"The parameter {name} is on a GPU or has gaps in its memory. Use a copy on the CPU.")
+        raise InputError(
+            f"The parameter {name} is on a GPU or has gaps in its memory. Use a copy on the CPU."
+        )
     return [parameter.data_ptr(), *addresses, state["step"].data_ptr(), parameter.numel(), index]
 
 

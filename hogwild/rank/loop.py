@@ -65,7 +65,9 @@ class Rank:
                     self._skip(work)
                 updater.clear()
                 samples, pushed = sum(size for _, size in batches), perf_counter()
-                slot.commit(work.ticket, samples, not finite, staleness if finite else -1, work.epoch, work.turns)
+                slot.commit(
+                    work.ticket, samples, not finite, staleness if finite else -1, work.epoch, work.turns
+                )
 
                 meter.enter_era(era, start)
                 totals = meter.totals(work.stream)
@@ -77,7 +79,14 @@ class Rank:
         sync.check()
 
     def __init__(
-        self, task: Task, sync: Direct, updater: Updater, slot: Slot, meter: Meter, config: Config, schedule: Schedule
+        self,
+        task: Task,
+        sync: Direct,
+        updater: Updater,
+        slot: Slot,
+        meter: Meter,
+        config: Config,
+        schedule: Schedule,
     ) -> None:
         self.task, self.sync, self.updater, self.slot, self.meter = task, sync, updater, slot, meter
         self.config, self.schedule = config, schedule

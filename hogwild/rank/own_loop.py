@@ -70,7 +70,9 @@ class Counter:
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str) or not 0 < len(name.encode()) <= at.COUNTER_NAME_BYTES or "\0" in name:
-            raise InputError(f"{name!r} cannot name a counter. Use 1 to {at.COUNTER_NAME_BYTES} bytes of text.")
+            raise InputError(
+                f"{name!r} cannot name a counter. Use 1 to {at.COUNTER_NAME_BYTES} bytes of text."
+            )
         self.name, self._line = name, counter_line(name)
 
     def add(self, amount: int = 1) -> int:

@@ -50,6 +50,8 @@ class Roles(ABC):
     weights: Weights
     snapshot: Weights | None = None
     """The copy that the evaluator scores; None in a run without evaluation."""
+    trial: bool = False
+    """Only the run's score is wanted: it writes no checkpoint, and the user hears none of its records."""
 
     @abstractmethod
     def attach(self, post: Post) -> AbstractContextManager[Worker]:

@@ -33,7 +33,13 @@ class Batches:
     ) -> None:
         if reader is None and (cache := plan_cache({}, streams, task.context.config)):
             reader = PrivateReader(*cache)
-        self._task, self._streams, self._size, self._reader, self._beat = task, streams, batch_size, reader, beat
+        self._task, self._streams, self._size, self._reader, self._beat = (
+            task,
+            streams,
+            batch_size,
+            reader,
+            beat,
+        )
         self._cursor = 0
         self.indices = np.zeros(0, np.int64)
         """Where the samples of the batch at hand stand in their data set."""

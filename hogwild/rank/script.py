@@ -7,7 +7,11 @@ from time import perf_counter
 from typing import Any
 
 from torch import nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from hogwild.data.seeds import derive_seed, random_state_kept, seed_everything
 from hogwild.errors import InputError
@@ -45,7 +49,9 @@ class _Worker:
         seed = derive_seed(script.config.seed, "rank", slot.rank, script.control.entered)
         seed_everything(seed, cuda.generator(self._post.device))
         with ExitStack() as stack:
-            meter = Meter(stack.enter_context(self._post.open_log()), slot.rank, script.config.log, perf_counter())
+            meter = Meter(
+                stack.enter_context(self._post.open_log()), slot.rank, script.config.log, perf_counter()
+            )
             stack.callback(lambda: meter.flush(perf_counter()))
             steps = stack.enter_context(_Steps(script, slot, meter))
             slot.start_clock()
@@ -67,7 +73,9 @@ class _Worker:
                 scores = script.evaluate(*script.modules)
         finally:
             bind(script.model, tensors)  # It may have moved the model to a GPU.
-        return read_scores(scores if isinstance(scores, Mapping | None) else {script.config.eval.metric: scores})
+        return read_scores(
+            scores if isinstance(scores, Mapping | None) else {script.config.eval.metric: scores}
+        )
 
 
 class _Steps(ExitStack):

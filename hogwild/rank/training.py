@@ -66,6 +66,9 @@ class Training(Roles):
             self._set_up("evaluator" if post.rank is None else (post.rank, self.control.entered), post.device)
             yield _Worker(self, post, sync)
 
+    def drop_data(self) -> None:
+        self.train, self.val, self.cache = {}, {}, None
+
     def _set_up(self, who: object, device: torch.device | None = None) -> None:
         seed = derive_seed(self.config.seed, "setup", who)
         seed_everything(seed, cuda.generator(device or torch.device("cpu")))
@@ -91,7 +94,7 @@ class Training(Roles):
 
     @property
     def listens(self) -> bool:
-        return overrides(self.task, "on_metrics")
+        return overrides(self.task, "on_metrics") and not self.trial
 
     def listener(self, inline: bool) -> Callable[[Record], object]:
         if not inline:
@@ -124,7 +127,9 @@ class _Worker:
         self._training, self._post, self._sync = training, post, sync
         self.reader: Reader | None = None
         if training.cache is not None:
-            self.reader = PrivateReader(*training.cache) if post.inline else SharedReader(*training.cache, post.slot)
+            self.reader = (
+                PrivateReader(*training.cache) if post.inline else SharedReader(*training.cache, post.slot)
+            )
 
     def train(self) -> None:
         training, slot = self._training, self._post.slot

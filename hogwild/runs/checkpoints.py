@@ -41,12 +41,18 @@ class Checkpoint:
 
 def listed(run_dir: Path, kind: str) -> list[Path]:
     """The checkpoints of one kind, newest first."""
-    found = [(int(match[2]), path) for match, path in _entries(run_dir) if match[1] == kind and _NAME.match(path.name)]
+    found = [
+        (int(match[2]), path)
+        for match, path in _entries(run_dir)
+        if match[1] == kind and _NAME.match(path.name)
+    ]
     return [path for _, path in sorted(found, reverse=True)]
 
 
 def _entries(run_dir: Path) -> list[tuple[re.Match[str], Path]]:
-    return [(match, path) for path in (run_dir / "checkpoints").glob("*") if (match := _NAME.search(path.name))]
+    return [
+        (match, path) for path in (run_dir / "checkpoints").glob("*") if (match := _NAME.search(path.name))
+    ]
 
 
 def _sha256(path: Path) -> str:

@@ -3,7 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,24 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = True, mode: 
         partial.unlink(missing_ok=True)
     if durable:
         sync_to_disk(path.parent)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Where to write a file that a user has asked for. It gets its name only once it is whole."""
+    if path.exists():
+        raise InputError(f"{path} exists. Choose another name, or delete it.")
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        if error.filename not in (None, str(partial)):
+            raise
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def strict(value: Any) -> Any:

@@ -12,10 +12,19 @@ import tomli_w
 from hogwild.config import Config, read_file
 from hogwild.errors import InputError
 from hogwild.runs import live
-from hogwild.runs.files import write_atomically
-from hogwild.runs.summary import read_summary
+from hogwild.runs.files import NewerFormat, write_atomically
+from hogwild.runs.summary import Result, read_summary
 
-_OURS = ("summary.json", "config.toml", "metrics.jsonl", "logs", "checkpoints", "code", "artifacts", "tensorboard")
+_OURS = (
+    "summary.json",
+    "config.toml",
+    "metrics.jsonl",
+    "logs",
+    "checkpoints",
+    "code",
+    "artifacts",
+    "tensorboard",
+)
 
 
 def new_run_dir(task_name: str) -> Path:
@@ -39,9 +48,21 @@ def require_free(run_dir: Path, *, resume: bool) -> None:
     if "summary.json" in taken:
         if not resume:
             raise InputError(f"{run_dir} already holds a run. Add --resume, or choose another --run-dir.")
-        read_summary(run_dir)  # Refuses a newer format.
+        readable_summary(run_dir)
     elif taken:
         raise InputError(f"{run_dir} already has a {taken[0]}, and is not a run. Choose another --run-dir.")
+
+
+def readable_summary(run_dir: Path) -> Result | None:
+    """Refuses a newer format. A power cut may empty a running run's summary, and nothing depends on it."""
+    try:
+        return read_summary(run_dir)
+    except NewerFormat:
+        raise
+    except InputError:
+        if not has_checkpoint(run_dir):
+            raise
+        return None
 
 
 def require_idle(run_dir: Path) -> None:
@@ -72,7 +93,7 @@ def write_config(run_dir: Path, config: Config) -> None:
 def read_config(run_dir: Path) -> dict[str, Any]:
     if not (run_dir / "summary.json").is_file():
         raise InputError(f"{run_dir} is not a run folder: it has no summary.json.")
-    read_summary(run_dir)
+    readable_summary(run_dir)
     return read_file(run_dir / "config.toml")
 
 

@@ -68,7 +68,11 @@ class Sources:
     def save(self, folder: Path) -> None:
         files = {}
         for name, source in self.modules.items():
-            file = Path(*name.split("."), "__init__.py") if source.is_package else Path(name.replace(".", "/") + ".py")
+            file = (
+                Path(*name.split("."), "__init__.py")
+                if source.is_package
+                else Path(name.replace(".", "/") + ".py")
+            )
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(folder / file, source.content)
             files[name] = {"file": str(file), "origin": source.origin}

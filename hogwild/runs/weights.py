@@ -14,11 +14,14 @@ from torch import Tensor
 
 from hogwild.errors import InputError
 from hogwild.runs import checkpoints
+from hogwild.runs.files import new_file
 
 _WRAPPERS = ("state_dict", "state", "model_state", "model_state_dict", "model")
 
 
-def load_state_dict(path: str | os.PathLike[str], which: Literal["last", "best"] = "last") -> dict[str, Tensor]:
+def load_state_dict(
+    path: str | os.PathLike[str], which: Literal["last", "best"] = "last"
+) -> dict[str, Tensor]:
     """The weights of a run, for the plain model's `load_state_dict`.
 
     `path` may also be one checkpoint's folder, a safetensors file, or a torch file, which is read
@@ -49,7 +52,14 @@ def _read_file(path: Path) -> dict[str, Tensor]:
         is_safetensors = file.read(9)[8:] == b"{"
     try:
         content = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:
+    except (
+        SafetensorError,
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        LookupError,
+        ValueError,
+    ) as error:
         raise InputError(
             f"{path} is not a weights file that can be read without running code ({type(error).__name__}). "
             "Save only the model's state_dict(), with torch.save or safetensors."
@@ -63,17 +73,9 @@ def _read_file(path: Path) -> dict[str, Tensor]:
 
 def export(state_dict: Mapping[str, Tensor], path: Path) -> None:
     """Writes safetensors if the name says so, and else a torch file."""
-    if path.exists():
-        raise InputError(f"{path} exists. Choose another name, or delete it.")
-    partial = path.with_name(f".{path.name}.partial")
-    try:
+    with new_file(path) as partial:
         if path.suffix == ".safetensors":  # It cannot hold one tensor under two keys.
             checkpoints.save_tensors({key: tensor.clone() for key, tensor in state_dict.items()}, partial)
         else:
             with partial.open("wb") as file:
                 torch.save(dict(state_dict), file)
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        partial.unlink(missing_ok=True)

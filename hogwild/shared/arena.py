@@ -49,7 +49,9 @@ def shared_storage(label: str, size_bytes: int) -> torch.UntypedStorage:
 def map_storage(fd: int, size_bytes: int) -> torch.UntypedStorage:
     storage: torch.UntypedStorage = torch.UntypedStorage._new_shared_fd_cpu(fd, size_bytes)
     # Only a hint: it spares large tables most TLB misses, where the administrator allows it.
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(size_bytes), _MADV_HUGEPAGE)
+    ctypes.CDLL(None).madvise(
+        ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(size_bytes), _MADV_HUGEPAGE
+    )
     return storage
 
 

@@ -11,7 +11,9 @@ from hogwild.errors import InputError
 def require_support() -> None:
     """Checks the build, without starting CUDA in the launcher."""
     if not torch.backends.cuda.is_built():
-        raise InputError(f"torch {torch.__version__} has no CUDA support. Install a CUDA build, or drop gpus.")
+        raise InputError(
+            f"torch {torch.__version__} has no CUDA support. Install a CUDA build, or drop gpus."
+        )
 
 
 def select(uuid: str | None) -> torch.device:

@@ -30,7 +30,8 @@ class Direct(ExitStack):
         """The shared parameters, which hold this rank's gradients after `hand_over`."""
         # Buffers are looked up at each use, since `self.count = self.count + 1` makes a new tensor.
         self._buffer_homes = [
-            (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in weights.buffers
+            (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+            for name in weights.buffers
         ]
         self._handover = Handover([], list(weights.buffers.values()))
         self._fetched: dict[int, Tensor] = {}
@@ -216,7 +217,9 @@ class Replica(Direct):
             module._buffers[key] = buffer
 
     def check(self) -> None:
-        renormalised = {id(m.weight) for m in self.model.modules() if getattr(m, "max_norm", None) is not None}
+        renormalised = {
+            id(m.weight) for m in self.model.modules() if getattr(m, "max_norm", None) is not None
+        }
         for name, version in self._versions.items():
             if self._own[name]._version != version and id(self._own[name]) not in renormalised:
                 raise InputError(

@@ -41,7 +41,9 @@ class Weights:
     def over(self, tensors: Mapping[str, Tensor]) -> "Weights":
         """The same model in a copy of its tensors."""
         kinds = ("dense", "tables", "frozen", "buffers")
-        parts: dict[str, Any] = {kind: {name: tensors[name] for name in getattr(self, kind)} for kind in kinds}
+        parts: dict[str, Any] = {
+            kind: {name: tensors[name] for name in getattr(self, kind)} for kind in kinds
+        }
         return replace(self, **parts)
 
     def require_finite(self, tensors: Mapping[str, Tensor], step: int) -> None:

@@ -1,0 +1,41 @@
+"""`hogwild.fit`: training a task from a script or a notebook."""
+
+from typing import Any
+
+from hogwild.config import combine, resolve
+from hogwild.errors import InputError
+from hogwild.launch.children import Children
+from hogwild.launch.display import messages
+from hogwild.launch.loading import describe
+from hogwild.launch.signals import pass_on
+from hogwild.runs import importer
+from hogwild.runs.summary import Result
+from hogwild.task import Task
+
+
+def fit(task: Task, **settings: Any) -> Result:
+    """Trains a task, and returns how that went.
+
+    The keywords are the config's keys: `workers=4`, or a table as in `eval={"metric": "accuracy"}`.
+    Raises InputError for bad input, and RunFailed for a run that could not go on. After Ctrl-C or
+    SIGTERM it writes a checkpoint, and then lets the signal take its course.
+    """
+    importer.stop_if_importing(task)
+    if not isinstance(task, Task):
+        raise InputError(f"fit() was given {task!r}. Give it an instance of a subclass of hogwild.Task.")
+    if "task" in combine(settings):
+        raise InputError("fit() takes a finished task. Give its options to its constructor.")
+    table, sources = describe(task)
+    with Children() as children:
+        if settings.get("workers") != 0:
+            children.fork_server()
+        from hogwild.data.seeds import random_state_kept  # These load torch, as the fork server does.
+        from hogwild.launch import resume, tasks
+
+        given, earlier = resume.find(settings | {"task": table})
+        config = resolve(task.defaults, given | {"task": table})
+        with messages(config.log.quiet), random_state_kept():
+            if earlier is not None:
+                earlier.require_same_code(sources, config)
+            result = tasks.train(task, config, sources, earlier, children, owned=False)
+    return pass_on(result)

@@ -1,0 +1,117 @@
+"""From a task's name to the task, and from a task to its name and sources."""
+
+import os
+import sys
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from hogwild.config import Config, combine, resolve
+from hogwild.errors import InputError, suggest
+from hogwild.launch import options
+from hogwild.runs import importer
+from hogwild.runs.sources import Sources, loaded_sources, named_sources, split_task_name
+from hogwild.task import Task
+
+
+def task_name(settings: Mapping[str, Any], tasks: Mapping[str, str], default: str) -> str:
+    """The name in nested settings, with a file's path made absolute."""
+    table = settings.get("task") or {}
+    if not isinstance(table, Mapping):
+        raise InputError(f'task = {table!r} should be a table. Write task.name = "{table}".')
+    name = table.get("name") or default
+    if not isinstance(name, str) or (name not in tasks and not all(name.rpartition(":")[::2])):
+        hint = (
+            f"Name its class too, as in {name}:MyTask."
+            if str(name).endswith(".py")
+            else suggest(str(name), tasks)
+        )
+        raise InputError(f"Unknown task {name!r}. {hint} Your own is FILE.py:Class or module:Class.")
+    _, path, class_name = split_task_name(name)
+    return name if path is None else f"{path}:{class_name}"
+
+
+def current_sources(name: str) -> Sources:
+    """The task's files as they are now; or, in a queued job, as they were when it was submitted."""
+    if folder := os.environ.get("HOGWILD_CODE_DIR"):
+        copy = Sources.load(Path(folder))
+        if split_task_name(name)[0] in copy.modules:
+            return copy
+    return named_sources(name)
+
+
+def task_class(name: str, sources: Sources) -> type[Task]:
+    module_name, path, class_name = split_task_name(name)
+    if module_name == "__main__" or "<locals>" in class_name:
+        raise InputError(
+            f"The task {class_name} was defined in a notebook or inside a function, so it cannot be "
+            "imported. Put the class in a file, and give --task FILE.py:Class."
+        )
+    importer.install(sources)
+    folder = sources.cwd if path is None else str(path.parent)
+    if sources.modules and folder not in sys.path:
+        sys.path.append(folder)  # For what the task imports by computed names.
+    try:
+        found: Any = import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise InputError(
+            f"The task's module {module_name!r} was not found here or among the packages."
+        ) from None
+    known = [key for key, kind in vars(found).items() if _is_task(kind) and kind is not Task]
+    for part in class_name.split("."):
+        found = getattr(found, part, None)
+    if not _is_task(found):
+        where = path or module_name
+        raise InputError(
+            f"{where} has no subclass of hogwild.Task named {class_name}. {suggest(class_name, known)}"
+        )
+    return found  # type: ignore[no-any-return]
+
+
+def _is_task(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Task)
+
+
+def load_task(
+    settings: Mapping[str, Any], tasks: Mapping[str, str], default: str, sources: Sources | None = None
+) -> tuple[Task, Config]:
+    """The task that the settings name, and the config on top of its defaults."""
+    settings = combine(settings)
+    name = task_name(settings, tasks, default)
+    sources = sources or current_sources(name)
+    kind = task_class(tasks.get(name, name), sources)
+    given = {k: v for k, v in (settings.get("task") or {}).items() if k != "name" and v is not None}
+    task = _offered(kind, sources, given) or options.create(kind, given)
+    table = {"name": name} | options.defaults(kind) | given
+    for key in sources.unrecorded:
+        if key not in given:
+            table.pop(key, None)
+    return task, resolve(task.defaults, settings | {"task": table})
+
+
+def _offered(kind: type[Task], sources: Sources, given: Mapping[str, Any]) -> Task | None:
+    """A task whose options config.toml could not hold can only be made by its own script."""
+    if not (missing := [key for key in sources.unrecorded if key not in given]):
+        return None
+    task = importer.offered_task()
+    if isinstance(task, kind) and options.recorded(task)[0] == given:
+        return task
+    raise InputError(
+        f"{kind.__name__} was given {', '.join(missing)}, which config.toml cannot hold. Load the weights "
+        "with hogwild.load_state_dict(), or give --task a class whose options are numbers and strings."
+    )
+
+
+def describe(task: Task) -> tuple[dict[str, Any], Sources]:
+    """The [task] table and the sources of a task that the caller has made."""
+    kind = type(task)
+    sources = loaded_sources(dict.fromkeys(base.__module__ for base in kind.__mro__))
+    where = kind.__module__
+    if where == "__main__" and sources.script in sources.modules:
+        in_package = "." in sources.script
+        where = sources.script if in_package else sources.modules[sources.script].origin
+    table, sources.unrecorded = options.recorded(task)
+    return {"name": f"{where}:{kind.__qualname__}"} | table, sources

@@ -1,0 +1,69 @@
+"""Launching the task that a config names, as the commands do."""
+
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from hogwild.config import Config, combine, flatten, validate
+from hogwild.launch.children import Children
+from hogwild.launch.display import messages
+from hogwild.launch.loading import current_sources, load_task, task_name
+from hogwild.runs.sources import Sources, split_task_name
+from hogwild.runs.summary import Result
+from hogwild.task import Task
+
+if TYPE_CHECKING:
+    from hogwild.launch.resume import Earlier
+
+log = logging.getLogger(__name__)
+
+
+def launch_named(
+    settings: Mapping[str, Any], tasks: Mapping[str, str], default: str, *, check: bool = False
+) -> Result | None:
+    if check:
+        check_named(settings, tasks, default)
+        return None
+    with Children() as children, messages(_quiet(settings)):
+        if settings.get("workers") != 0:
+            children.fork_server()  # It imports torch while this process does.
+        from hogwild.launch.tasks import train
+
+        task, config, sources, earlier = _load(settings, tasks, default)
+        with messages(config.log.quiet):
+            return train(task, config, sources, earlier, children, owned=True)
+
+
+def check_named(settings: Mapping[str, Any], tasks: Mapping[str, str], default: str) -> Config:
+    with messages(_quiet(settings)):
+        from hogwild.launch.tasks import check
+
+        return check(*_load(settings, tasks, default))
+
+
+def _quiet(settings: Mapping[str, Any]) -> bool:
+    return flatten(combine(settings)).get("log.quiet") is True
+
+
+def _load(
+    settings: Mapping[str, Any], tasks: Mapping[str, str], default: str
+) -> tuple[Task, Config, Sources, "Earlier | None"]:
+    from hogwild.launch import resume
+
+    settings, earlier = resume.find(settings)
+    name = task_name(settings, tasks, default)
+    allowed = validate({"allow_change": settings.get("allow_change")}).allow_change
+    if earlier is None or "code" in allowed:
+        sources = current_sources(name)
+    else:
+        sources = earlier.sources()
+        module, path, _ = split_task_name(name)
+        if sources.modules and module not in sources.modules:  # Another task, which is refused later.
+            sources = current_sources(name)
+        elif (path is None or path.is_file()) and (files := sources.differences(current_sources(name))):
+            log.warning(
+                "%s changed since the run began, and it goes on with its own copy. "
+                "To take the new code, add --allow-change code.",
+                ", ".join(files),
+            )
+    return *load_task(settings, tasks, default, sources), sources, earlier
