@@ -38,13 +38,17 @@ def run_study(workers: int, seeds: int, updates: int) -> tuple[float, str]:
 @click.option("--rounds", type=click.IntRange(min=1), default=3)
 @click.option("--first-round", type=click.IntRange(min=0), default=0, help="To add to earlier rounds.")
 @report_options
-def main(workers: int, seeds: int, updates: int, rounds: int, first_round: int, out: Path, fresh: bool) -> None:
+def main(
+    workers: int, seeds: int, updates: int, rounds: int, first_round: int, out: Path, fresh: bool
+) -> None:
     """Time hogwild mdl with one worker and with several, on FIND's Transformer and hierar-or-linear."""
     report, study = Report("mdl", out, fresh), {"seeds": seeds, "updates": updates}
     for number, count in interleave([1, workers], range(first_round, first_round + rounds)):
         seconds, printed = run_study(count, seeds, updates)
         report.add({**study, "workers": count, "round": number}, {"seconds": seconds, "printed": printed})
-    times = {n: {row["round"]: row["seconds"] for row in report.select(**study, workers=n)} for n in (1, workers)}
+    times = {
+        n: {row["round"]: row["seconds"] for row in report.select(**study, workers=n)} for n in (1, workers)
+    }
     rows = [[n, f"{spread(each.values()):.1f}", f"{ratio(times[1], each):.2f}"] for n, each in times.items()]
     if len({row["printed"] for row in report.select(**study)}) > 1:
         raise RunFailed(f"The runs of one study printed different results. See {report.path}.")

@@ -43,7 +43,7 @@ def _reopened(run_dir: Path, which: str, batch_size: int | None, **flags: Any) -
     from hogwild.launch.display import messages
     from hogwild.launch.finished import reopen
 
-    given = settings_from(**flags, **{"eval.batch_size": batch_size})
+    given = settings_from(**flags | {"eval.batch_size": batch_size})
     # Whatever the task prints, stdout carries only the result.
     with redirect_stdout(sys.stderr), messages(quiet=False), reopen(run_dir, which, given, TASKS) as run:
         yield run
@@ -103,7 +103,7 @@ def _write_csv(rows: Iterable[dict[str, Any]], file: TextIO) -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 @which_option
 def export(run_dir: Path, file: Path, which: Literal["last", "best"]) -> None:
-    """Write a run's weights as a plain state dict: safetensors if FILE is so named, or else torch's format."""
+    """Write a run's weights as a plain state dict: safetensors if FILE is so named, or else torch's."""
     from hogwild.runs import weights
 
     weights.export(weights.load_state_dict(run_dir, which), file)

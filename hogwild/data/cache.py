@@ -47,7 +47,8 @@ class EnvCatalog:
 
     def __init__(self, datasets: Sequence[EnvDataset]) -> None:
         self._datasets = list(datasets)
-        self._ids, homes = [], []
+        self._ids = []
+        homes: list[tuple[int, int]] = []
         numbers: dict[tuple[int, object], int] = {}
         for index, data in enumerate(datasets):
             loader = next(i for i, other in enumerate(datasets) if other._load == data._load)

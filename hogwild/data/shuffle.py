@@ -4,6 +4,8 @@ A Feistel network is a bijection for every key. So all ranks agree on an epoch's
 them storing it, whatever the size of the data.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 
@@ -18,7 +20,7 @@ def permuted(start: int, stop: int, size: int, key: int) -> np.ndarray:
         bits += 1
     indices = np.empty(stop - start, np.int64)
     for position in range(start, stop):
-        value = position
+        value: Any = position
         while True:  # The network permutes a power of two; follow the cycle back into range.
             low_bits = bits // 2
             for turn in range(_ROUNDS):

@@ -206,8 +206,9 @@ def _with_local_steps(model: nn.Module, planned: Planned) -> tuple[list[Group], 
     narrow = [name for name, parameter in trained.items() if parameter.dtype in HALF_TYPES]
     if tables or narrow:
         raise InputError(
-            f"sync.local_steps needs a private float32 copy of all that is trained, and {(tables or narrow)[0]} "
-            f"is {'a sparse table' if tables else '16-bit'}. Use optim.accumulate to push less often."
+            f"sync.local_steps needs a private float32 copy of all that is trained, and "
+            f"{(tables or narrow)[0]} is {'a sparse table' if tables else '16-bit'}. "
+            "Use optim.accumulate to push less often."
         )
     for group, parameters in planned:
         group.state = {name: {} for name in parameters}

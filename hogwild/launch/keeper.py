@@ -1,4 +1,4 @@
-"""Copying the weights at a step boundary, for evaluations and checkpoints, and writing them in the background."""
+"""Copying the weights between steps, for evaluations and checkpoints, and writing them in the background."""
 
 import threading
 import time

@@ -68,7 +68,7 @@ def task_class(name: str, sources: Sources) -> type[Task]:
         raise InputError(
             f"{where} has no subclass of hogwild.Task named {class_name}. {suggest(class_name, known)}"
         )
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def _is_task(kind: object) -> bool:

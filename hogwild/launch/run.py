@@ -136,9 +136,7 @@ class Run(ExitStack):
             return
         if board.lacks_metric(values):
             self.warn_once("The evaluation has no 'loss', so no best checkpoint is kept. Set eval.metric.")
-        best = board.beats(
-            board.value_in(values), self.keeper.best and board.value_in(self.keeper.best["eval"])
-        )
+        best = board.beats(board.value_in(values), board.value_in((self.keeper.best or {}).get("eval", {})))
         board.add(
             request.step, values, due=not request.final or self.keeper.timetable.eval_due_at(request.step)
         )

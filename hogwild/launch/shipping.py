@@ -30,6 +30,11 @@ from hogwild.shared.arena import SharedFile
 
 SMALL_BYTES = 1024
 _PICKLE, _DATA = 0, 1  # The first two descriptors.
+_SWITCHES = [
+    *(("cudnn", key) for key in ("enabled", "benchmark", "deterministic")),
+    *((name, "fp32_precision") for name in ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul")),
+    ("mkldnn", "enabled"),
+]
 Span = tuple[int, int, int, int]
 """A descriptor's position, how to map it, and the offset and size of some bytes in it."""
 
@@ -64,13 +69,6 @@ class _Surroundings:
         for (name, key), value in self.switches.items():
             if getattr(_backend(name), key) != value:
                 setattr(_backend(name), key, value)
-
-
-_SWITCHES = [
-    *(("cudnn", key) for key in ("enabled", "benchmark", "deterministic")),
-    *((name, "fp32_precision") for name in ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul")),
-    ("mkldnn", "enabled"),
-]
 
 
 def _backend(name: str) -> Any:

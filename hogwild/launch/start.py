@@ -50,7 +50,8 @@ def start(blueprint: Blueprint, stored: Config, earlier: Earlier | None, childre
         run = stack.enter_context(
             Run(blueprint, run_dir, signals, earlier.checkpoint.state if earlier else None)
         )
-        crew = stack.enter_context(Supervisor(run, children, placement, fds) if shipment else Inline(run))
+        crew: Supervisor | Inline = Supervisor(run, children, placement, fds) if shipment else Inline(run)
+        stack.enter_context(crew)
         return run.conduct(crew, _opening(blueprint, run_dir, earlier))
 
 

@@ -118,7 +118,8 @@ class SharedOptimizer(torch.optim.Optimizer):
         ]
         cached = vars(self).get("_cached")
         if cached is None or cached[0] != layout:
-            groups, parameters = [], {}
+            groups = []
+            parameters: dict[str, Tensor] = {}
             for index, group in enumerate(self.param_groups):
                 named = _named(index, group["params"])
                 groups.append(Group(self.rule, group, {name: self.state[p] for name, p in named.items()}))

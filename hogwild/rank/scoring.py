@@ -49,8 +49,8 @@ class Batches:
         move, self._cursor = mover(context.device, context.config.compute.channels_last), 0
         for name, data in self._streams.items():
             context.stream, empty = name, True
-            for self.indices, batch in self._iterated(data) if is_iterable(data) else self._indexed(data):
-                context.batch_size, empty = len(self.indices), False
+            for indices, batch in self._iterated(data) if is_iterable(data) else self._indexed(data):
+                self.indices, context.batch_size, empty = indices, len(indices), False
                 self._beat()
                 yield move(batch)
             if empty:

@@ -84,6 +84,7 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any]:
         raise InputError(f"{path} is damaged, or was not written by hogwild.") from None
     if version > newest_format:
         raise NewerFormat(
-            f"{path} has format {version}, and this version of hogwild reads up to {newest_format}. Upgrade it."
+            f"{path} has format {version}, and this version of hogwild reads up to {newest_format}. "
+            "Upgrade it."
         )
     return dict(content)

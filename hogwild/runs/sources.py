@@ -150,7 +150,7 @@ def copy_task_sources(task_name: str, into: Path) -> None:
 
 def _is_local(path: Path) -> bool:
     installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    foreign = any(path.is_relative_to(folder) for folder in (*installed, Path(__file__).parents[1]))
+    foreign = any(path.is_relative_to(folder) for folder in (*installed, str(Path(__file__).parents[1])))
     return path.suffix == ".py" and not foreign and not {"site-packages", "dist-packages"} & set(path.parts)
 
 

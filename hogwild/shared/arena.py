@@ -47,7 +47,7 @@ def shared_storage(label: str, size_bytes: int) -> torch.UntypedStorage:
 
 
 def map_storage(fd: int, size_bytes: int) -> torch.UntypedStorage:
-    storage: torch.UntypedStorage = torch.UntypedStorage._new_shared_fd_cpu(fd, size_bytes)
+    storage: torch.UntypedStorage = torch.UntypedStorage._new_shared_fd_cpu(fd, size_bytes)  # type: ignore[attr-defined]
     # Only a hint: it spares large tables most TLB misses, where the administrator allows it.
     ctypes.CDLL(None).madvise(
         ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(size_bytes), _MADV_HUGEPAGE
@@ -56,7 +56,7 @@ def map_storage(fd: int, size_bytes: int) -> torch.UntypedStorage:
 
 
 def shared_words(label: str, count: int) -> Tensor:
-    return torch.empty(0, dtype=torch.int64).set_(shared_storage(label, 8 * count), 0, (count,))
+    return torch.empty(0, dtype=torch.int64).set_(shared_storage(label, 8 * count), 0, (count,), (1,))
 
 
 def aligned(size_bytes: int, to: int = ALIGN_BYTES) -> int:

@@ -1,4 +1,4 @@
-"""Every line that needs a GPU. The rest of the GPU path is written for any device, and runs on the CPU too."""
+"""Every line that needs a GPU. The rest of the GPU path is for any device, and runs on the CPU too."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

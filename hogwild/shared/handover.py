@@ -44,7 +44,7 @@ class Handover:
         self._gradient_ferry, self._buffer_ferry = Ferry(parameters), Ferry(buffers)
 
     def move_gradients(self, replica: Sequence[Tensor]) -> None:
-        """Replaces the shared side's gradients, which are private to this process, and clears the replica's."""
+        """Replaces the shared side's gradients, which are private to this process, and clears the others."""
         far = {}
         for index, (own, shared) in enumerate(zip(replica, self.parameters, strict=True)):
             grad, own.grad = own.grad, None

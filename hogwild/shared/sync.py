@@ -104,7 +104,8 @@ class Direct(ExitStack):
             if self._own[name].data_ptr() != address:
                 raise InputError(
                     f"The parameter {name} was moved out of shared memory, so the ranks would no longer "
-                    "train one model. Write it in place, with .copy_(), and convert the model in build_model()."
+                    "train one model. Write it in place, with .copy_(), and convert the model in "
+                    "build_model()."
                 )
 
     def check(self) -> None:

@@ -68,7 +68,7 @@ class _HostEmbeddingBag(nn.EmbeddingBag):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         ids, positions = input.cpu().unique(return_inverse=True)
-        padding = (ids == self.padding_idx).nonzero() if self.padding_idx is not None else ()
+        padding = (ids == self.padding_idx).nonzero() if self.padding_idx is not None else ids[:0]
         return F.embedding_bag(
             positions.to(input.device, input.dtype),
             self._route.gather(self, ids),

@@ -29,7 +29,9 @@ class Coin(hogwild.Task):
         return model
 
     def train_data(self):
-        return TensorDataset(torch.tensor([float(toss == "H") for toss in self.tosses]), torch.arange(len(self.tosses)))
+        return TensorDataset(
+            torch.tensor([float(toss == "H") for toss in self.tosses]), torch.arange(len(self.tosses))
+        )
 
     def step(self, model, batch):
         heads, places = batch
@@ -37,7 +39,10 @@ class Coin(hogwild.Task):
             with open(self.trace, "a") as file:
                 print(self.context.rank, *places.tolist(), file=file)
         p = model(torch.ones(len(heads), 1, device=heads.device))[:, 0]
-        return {"loss": ((p - heads) ** 2).mean() / 2, "nll_sum": -torch.where(heads == 1, p, 1 - p).log().sum()}
+        return {
+            "loss": ((p - heads) ** 2).mean() / 2,
+            "nll_sum": -torch.where(heads == 1, p, 1 - p).log().sum(),
+        }
 
 
 class Faulty(Coin):

@@ -40,7 +40,9 @@ def study(folder, *arguments):
 
 def start(folder, *arguments):
     command = [sys.executable, "-m", "hogwild", "mdl", "--run-dir", folder, *arguments]
-    return subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
 
 
 def finish(process):
@@ -79,7 +81,18 @@ def test_the_length_is_the_one_worked_out_by_hand(folder):
 def test_every_block_has_a_fresh_optimiser_and_schedule(folder):
     """A first step of Adam is as long as its rate: 0.4, halved by the warm-up. So p = 0.7 or 0.3."""
     settings = ["--optimizer", "adam", "--lr", 0.4, "--set", "schedule.warmup_steps=2", "--updates", 1]
-    (line,) = study(folder, *task("Coin"), *IN_ORDER, *settings, "--set", "task.tosses=HTTTTH", "--given", 1, "--block-size", 2)
+    (line,) = study(
+        folder,
+        *task("Coin"),
+        *IN_ORDER,
+        *settings,
+        "--set",
+        "task.tosses=HTTTTH",
+        "--given",
+        1,
+        "--block-size",
+        2,
+    )
     assert [2**-bits for bits in line["online_cross_entropy"]] == pytest.approx([0.3, 0.7, 0.3], abs=1e-5)
 
 
@@ -96,13 +109,29 @@ def test_with_nothing_given_the_first_block_is_sent_by_the_initial_weights(folde
 
 def test_full_batches_may_be_accumulated(folder, tmp_path):
     arguments = [*task("Coin"), "--given", 1, "--updates", 2]
-    (whole,), (parts,) = study(folder, *arguments), study(tmp_path / "b", *arguments, "--set", "optim.accumulate=3")
+    (whole,), (parts,) = (
+        study(folder, *arguments),
+        study(tmp_path / "b", *arguments, "--set", "optim.accumulate=3"),
+    )
     assert parts["online_cross_entropy"] == pytest.approx(whole["online_cross_entropy"], abs=1e-5)
 
 
 def test_a_batch_size_draws_with_replacement_from_the_blocks_so_far(folder, tmp_path):
     trace = tmp_path / "trace"
-    study(folder, *task("Coin"), "--set", f"task.trace={trace}", "--given", 3, "--block-size", 3, "--updates", 20, "--batch-size", 7)
+    study(
+        folder,
+        *task("Coin"),
+        "--set",
+        f"task.trace={trace}",
+        "--given",
+        3,
+        "--block-size",
+        3,
+        "--updates",
+        20,
+        "--batch-size",
+        7,
+    )
     batches = [line.split()[1:] for line in trace.read_text().splitlines()]
     assert [len(batch) for batch in batches] == [7] * 20
     assert set().union(*batches) == {"0", "1", "2"}
@@ -119,12 +148,24 @@ def test_several_ranks_can_train_each_block(folder, tmp_path):
 
 def test_finds_rules_give_the_same_result_for_any_number_of_workers(folder, tmp_path):
     (rules,) = write_tasks(tmp_path, ["hierar-or-linear"], [4])
-    arguments = [CONFIGS / "mdl-transformer.toml", "--rules", rules, "--block-size", 8, "--updates", 10, "--seeds", 2]
+    arguments = [
+        CONFIGS / "mdl-transformer.toml",
+        "--rules",
+        rules,
+        "--block-size",
+        8,
+        "--updates",
+        10,
+        "--seeds",
+        2,
+    ]
     arguments += ["--set", "task.max_length=3", "--set", "schedule.warmup_steps=2"]
     workers = start(tmp_path / "side-by-side", *arguments, "--workers", 2)
     lines = study(folder, *arguments)
     assert finish(workers) == lines
-    assert [(line["rule"], line["seed"]) for line in lines] == [(r, s) for r in ("hierar", "linear") for s in (0, 1)]
+    assert [(line["rule"], line["seed"]) for line in lines] == [
+        (r, s) for r in ("hierar", "linear") for s in (0, 1)
+    ]
     lengths = [line["description_length"] for line in lines]
     assert len(set(lengths)) == 4 and len(stamps(folder)) == 6
     assert stored(folder)["rules"][1]["description_length"] == {
@@ -134,7 +175,10 @@ def test_finds_rules_give_the_same_result_for_any_number_of_workers(folder, tmp_
         "max": max(lengths[2:]),
     }
     # The shared first training changes nothing, and the stored config repeats the study.
-    assert study(tmp_path / "alone", folder / "config.toml", "--rules", rules / "linear", "--seeds", 1) == lines[2:3]
+    assert (
+        study(tmp_path / "alone", folder / "config.toml", "--rules", rules / "linear", "--seeds", 1)
+        == lines[2:3]
+    )
 
 
 def test_agreement_needs_every_held_out_input(folder, tmp_path):
@@ -142,19 +186,43 @@ def test_agreement_needs_every_held_out_input(folder, tmp_path):
     targets = {"fpa": "y", "always": "yyy", "nearly": ["y", "y", "y y"]}
     for rule, lines in targets.items():
         (tmp_path / "rules" / rule / "data").mkdir(parents=True)
-        (tmp_path / "rules" / rule / "data/train.src").write_text("".join("a " * n + "\n" for n in (2, 1, 3)[: len(lines)]))
+        (tmp_path / "rules" / rule / "data/train.src").write_text(
+            "".join("a " * n + "\n" for n in (2, 1, 3)[: len(lines)])
+        )
         (tmp_path / "rules" / rule / "data/train.dst").write_text("".join(f"{line}\n" for line in lines))
-    learner = ["--set", "task.learner=transformer", "--set", "task.dropout=0.1", "--lr", 0.01, "--updates", 30]
+    learner = [
+        "--set",
+        "task.learner=transformer",
+        "--set",
+        "task.dropout=0.1",
+        "--lr",
+        0.01,
+        "--updates",
+        30,
+    ]
     lines = study(folder, *learner, "--rules", tmp_path / "rules/fpa", "--seeds", 2)
     assert [line["agrees"] for line in lines] == [True, True, False, False]
-    assert [(entry["rule"], entry["agreement"]) for entry in stored(folder)["rules"]] == [("always", 1), ("nearly", 0)]
+    assert [(entry["rule"], entry["agreement"]) for entry in stored(folder)["rules"]] == [
+        ("always", 1),
+        ("nearly", 0),
+    ]
     assert sorted(stamps(folder)) == ["seed0-block1.json", "seed1-block1.json"]
     outputs = json.loads((folder / "blocks/seed0-block1.json").read_text())["outputs"]
     assert outputs == [{"src": "a", "pred": "y"}, {"src": "a a a", "pred": "y"}]
 
 
 def test_the_images_task_has_a_description_length(folder):
-    arguments = ["--task", "images", "--set", "task.model=mlp", "--given", 3000, "--doubling", "--batch-size", 64]
+    arguments = [
+        "--task",
+        "images",
+        "--set",
+        "task.model=mlp",
+        "--given",
+        3000,
+        "--doubling",
+        "--batch-size",
+        64,
+    ]
     (line,) = study(folder, *arguments, "--updates", 5)
     assert len(line["online_cross_entropy"]) == 1 and 0 < line["online_cross_entropy"][0] < 10
 

@@ -59,9 +59,16 @@ def test_a_stored_vocabulary_of_format_1_loads_and_others_are_refused():
 
 
 def test_the_words_tokenizer_keeps_numbers_and_other_scripts_whole():
-    assert TOKENIZERS["words"]("U.S. firm's 7,000.5 (हिन्दी).") == "U.S . firm's 7,000.5 ( हिन्दी ) .".split(
-        " "
-    )  # noqa: SIM905
+    assert TOKENIZERS["words"]("U.S. firm's 7,000.5 (हिन्दी).") == [
+        "U.S",
+        ".",
+        "firm's",
+        "7,000.5",
+        "(",
+        "हिन्दी",
+        ")",
+        ".",
+    ]
 
 
 def test_scores_are_rouge_scores_own_on_english_and_also_work_in_other_scripts():

@@ -40,7 +40,9 @@ def fit(task, run_dir, **settings):
 
 
 def command(*arguments):
-    done = subprocess.run([sys.executable, "-m", "hogwild", *map(str, arguments)], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "hogwild", *map(str, arguments)], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -63,14 +65,20 @@ def test_names_that_the_vocabulary_lacks_are_copied_by_two_ranks_and_by_predict(
 def test_no_generated_headline_can_be_written_without_copying():
     known = set(prepared(copy=False).vocabulary.target)
     assert {"sues", "profits"} < known
-    assert all(set(pair.target.split()) - known for split in generated.SIZES for pair in generated.generate(split))
+    assert all(
+        set(pair.target.split()) - known for split in generated.SIZES for pair in generated.generate(split)
+    )
 
 
 @pytest.mark.parametrize("learner", ["pointer", "lstm", "lstm_attention", "cnn", "transformer"])
 def test_each_learner_learns_and_decodes_a_few_pairs(data, tmp_path, learner):
     rules = {"metric": "exact_match", "mode": "max", "every_epochs": 0}
-    result = fit(Seq2Seq(data=data, learner=learner, **SMALL), tmp_path / "run", epochs=80, lr=0.01, eval=rules)
-    assert result.eval["exact_match"] == result.eval["rouge1"] + 1 / len(PAIRS) == 1  # Empty text has no ROUGE.
+    result = fit(
+        Seq2Seq(data=data, learner=learner, **SMALL), tmp_path / "run", epochs=80, lr=0.01, eval=rules
+    )
+    assert (
+        result.eval["exact_match"] == result.eval["rouge1"] + 1 / len(PAIRS) == 1
+    )  # Empty text has no ROUGE.
 
 
 @pytest.mark.parametrize("loss_per", ["token", "sentence"])
