@@ -10,7 +10,7 @@ import signal
 import socket
 from importlib import import_module
 
-from hogwild.launch import lifeline
+from hogwild.launch import imports, lifeline
 
 
 def serve(channel_fd: int, lifeline_fd: int) -> None:
@@ -20,8 +20,9 @@ def serve(channel_fd: int, lifeline_fd: int) -> None:
     from hogwild.launch import child
     from hogwild.rank.channel import Channel
 
-    for name in ("optim.updater", "shared.atomic", "data.shuffle"):
-        import_module(f"hogwild.{name}").load_kernels()
+    with imports.without_scipy_blas():
+        for name in ("optim.updater", "shared.atomic", "data.shuffle"):
+            import_module(f"hogwild.{name}").load_kernels()
     for name in ("rank.training", "rank.script"):
         import_module(f"hogwild.{name}")
     channel = Channel(socket.socket(fileno=channel_fd))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from hogwild.config import Config, combine, flatten, validate
 from hogwild.launch.children import Children
 from hogwild.launch.display import messages
+from hogwild.launch.imports import uncollected
 from hogwild.launch.loading import current_sources, load_task, task_name
 from hogwild.runs.sources import Sources, split_task_name
 from hogwild.runs.summary import Result
@@ -27,7 +28,8 @@ def launch_named(
     with Children() as children, messages(_quiet(settings)):
         if settings.get("workers") != 0:
             children.fork_server()  # It imports torch while this process does.
-        from hogwild.launch.tasks import train
+        with uncollected():
+            from hogwild.launch.tasks import train
 
         task, config, sources, earlier = _load(settings, tasks, default)
         with messages(config.log.quiet):
@@ -36,7 +38,8 @@ def launch_named(
 
 def check_named(settings: Mapping[str, Any], tasks: Mapping[str, str], default: str) -> Config:
     with messages(_quiet(settings)):
-        from hogwild.launch.tasks import check
+        with uncollected():
+            from hogwild.launch.tasks import check
 
         return check(*_load(settings, tasks, default))
 
