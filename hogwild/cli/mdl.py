@@ -3,6 +3,8 @@
 import json
 import signal
 import sys
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ import click
 
 from hogwild import config
 from hogwild.cli.launch import set_option, settings_from, task_option
+from hogwild.launch.children import Children
+from hogwild.launch.display import messages
 
 _IN_TABLE = ("given", "block_size", "doubling", "seeds", "rules", "ranks_per_block", "keep_checkpoints")
 
@@ -62,24 +66,35 @@ def mdl(check: bool, **flags: Any) -> None:
     }
     settings = config.combine(settings_from(**flags), table)
 
-    from hogwild.studies.mdl.pool import Stopped, run_study
+    with Children() as children, messages(quiet=True):
+        if not check and (settings.get("workers") != 0 or table.get("mdl.ranks_per_block", 1) > 1):
+            children.fork_server()  # It imports torch while this process does.
+        _run(settings, children, check)
+
+
+def _run(settings: dict[str, Any], children: Children, check: bool) -> None:
+    from hogwild.studies.mdl.pool import run_study
     from hogwild.studies.mdl.results import find_lines, summary_table
     from hogwild.studies.mdl.study import load_study
+    from hogwild.studies.mdl.training import Stopped
 
     study = load_study(settings)
-
-    def say(message: str) -> None:
-        if not study.config.log.quiet:
-            click.echo(message, err=True)
-
+    say = partial(_say, study.config.log.quiet)
     say(study.describe())
     if check:
         return
     try:
-        folder, entries = run_study(study, say)
+        folder, entries = run_study(study, children, say)
     except Stopped as stopped:
-        click.echo(stopped, err=True)
-        sys.exit(128 + signal.Signals[stopped.signal])
+        sys.exit(128 + signal.Signals[str(stopped.signal)])
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     for line in find_lines(entries):
         click.echo(json.dumps(line))
     say(f"\n{summary_table(entries)}\n\nWritten to {folder / 'mdl.json'} and {folder / 'mdl.html'}.")
+
+
+def _say(quiet: bool, message: str) -> None:
+    if not quiet:
+        with suppress(OSError):  # A closed terminal must not end the study.
+            click.echo(message, err=True)

@@ -126,7 +126,7 @@ class Rules:
 
 
 def find_rules(folder_name: str) -> Rules:
-    """All the rules of a size's folder, or the one of a rule's. `fpa` asks for agreement with all, and no more."""
+    """All the rules of a size's folder, or the one of a rule's. `fpa` asks only for agreement with all."""
 
     def sources(folder: Path) -> Path:
         return folder / "data" / "train.src"

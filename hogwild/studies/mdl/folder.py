@@ -2,6 +2,8 @@
 
 import errno
 import fcntl
+import hashlib
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -48,7 +50,15 @@ class Folder:
                 self._check_same(read_json(manifest, FORMAT).get("identity", {}), identity)
             write_atomically(self.path / "config.toml", tomli_w.dumps(study.stored()).encode())
             (self.path / "blocks").mkdir(exist_ok=True)
-            yield
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            try:
+                yield
+            finally:
+                shutil.rmtree(self.scratch, ignore_errors=True)
+
+    @property
+    def scratch(self) -> Path:
+        return self.path / ".scratch"
 
     def _check_same(self, old: dict[str, Any], new: dict[str, Any]) -> None:
         changes = [
@@ -65,8 +75,17 @@ class Folder:
     def _record(self, training: Training) -> Path:
         return self.path / "blocks" / f"{training.name}.json"
 
-    def run_dir(self, training: Training) -> Path:
-        return self.path / "checkpoints" / training.name
+    @contextmanager
+    def run_dir(self, training: Training, *, keep: bool) -> Iterator[Path]:
+        """An empty place for a run. With `keep`, a run that succeeds there is moved to checkpoints/."""
+        run_dir, kept = self.scratch / training.name, self.path / "checkpoints" / training.name
+        shutil.rmtree(run_dir, ignore_errors=True)
+        yield run_dir
+        if keep and run_dir.exists():
+            shutil.rmtree(kept, ignore_errors=True)
+            kept.parent.mkdir(exist_ok=True)
+            run_dir.rename(kept)
+        shutil.rmtree(run_dir, ignore_errors=True)
 
     def is_done(self, training: Training) -> bool:
         return self._record(training).exists()
@@ -102,7 +121,9 @@ class Folder:
 def _identity(study: Study) -> dict[str, Any]:
     settings = flatten(study.stored())
     kept = {k: v for k, v in settings.items() if k.partition(".")[0] not in FREE and k not in FREE_IN_MDL}
+    code = sorted(source.digest() for source in study.sources.modules.values())
     return kept | {
+        "the fingerprint of the code": hashlib.sha256("".join(code).encode()).hexdigest()[:16],
         "the number of examples": sum(study.plan.sizes),
         "the number given": study.plan.sizes[0],
         "the fingerprint of the data": {

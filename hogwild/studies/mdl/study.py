@@ -2,20 +2,24 @@
 
 import hashlib
 import logging
-import random
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset
 
 from hogwild.config import Config, combine, flatten
 from hogwild.data.envs import EnvDataset
+from hogwild.data.seeds import derive_seed, seed_everything
 from hogwild.errors import InputError
-from hogwild.launch.loading import load_task
+from hogwild.launch import build
+from hogwild.launch.blueprint import fit_to_machine, load_initial
+from hogwild.launch.loading import current_sources, load_task, task_name
 from hogwild.rank.scoring import batches
+from hogwild.runs.folder import read_artifacts
+from hogwild.runs.sources import Sources
 from hogwild.studies.mdl.find import find_rules
 from hogwild.studies.mdl.plan import Mdl, Plan, block_sizes
 from hogwild.task import Task
@@ -35,6 +39,8 @@ class Subject:
     """A prepared task and all its examples: the given ones first."""
 
     task: Task
+    table: dict[str, Any]
+    """The config's [task]."""
     data: Any
 
     def batches(self, examples: Iterable[int], batch_size: int) -> Iterable[Any]:
@@ -68,6 +74,7 @@ class Study:
     plan: Plan
     subjects: Mapping[str, Subject]
     """By rule."""
+    sources: Sources
 
     def describe(self) -> str:
         given, *blocks = self.plan.sizes
@@ -90,12 +97,6 @@ class Study:
         return combine({key: value for key, value in flatten(values).items() if value is not None})
 
 
-def seed_everything(seed: int) -> None:
-    torch.manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
-
-
 def load_study(settings: Mapping[str, Any]) -> Study:
     """`settings` are those of a run, and an [mdl] table."""
     settings = combine(settings)
@@ -108,12 +109,13 @@ def load_study(settings: Mapping[str, Any]) -> Study:
     if given is None:
         raise InputError("Say how many of the first training examples are given for free, with --given N.")
 
-    subjects = {}
+    subjects, sources = {}, current_sources(task_name(settings, TASKS, DEFAULT_TASK))
     for rule, folder in (rules.folders if rules else {"": None}).items():
         chosen = combine({"max_steps": DEFAULT_UPDATES}, settings, {"task.data": folder} if folder else {})
-        task, config = load_task(chosen, TASKS, DEFAULT_TASK)
+        task, config = load_task(chosen, TASKS, DEFAULT_TASK, sources)
         subjects[rule] = _prepare(task, config)
     _check_config(config, mdl)
+    config = fit_to_machine(config)
     subject, *others = subjects.values()
     plan = Plan(
         sizes=block_sizes(len(subject.data), given, mdl.block_size, mdl.doubling),
@@ -133,7 +135,7 @@ def load_study(settings: Mapping[str, Any]) -> Study:
             "their lengths cannot be compared. Check --given, or study one rule's folder at a time."
         )
     _check_learner(subject, predicts=rules is not None)
-    return Study(mdl, config, settings.get("batch_size") is not None, plan, subjects)
+    return Study(mdl, config, settings.get("batch_size") is not None, plan, subjects, sources)
 
 
 def _check_length(settings: Mapping[str, Any]) -> None:
@@ -152,16 +154,19 @@ def _check_config(config: Config, mdl: Mdl) -> None:
         )
     if config.workers and config.workers < mdl.ranks_per_block:
         raise InputError(f"--ranks-per-block {mdl.ranks_per_block} needs at least as many --workers.")
+    if config.sync.local_steps > 1:
+        raise InputError(
+            "sync.local_steps would make several updates of each one that --updates counts. Remove it."
+        )
     if config.seed + mdl.seeds > 2**32:
         raise InputError(f"{mdl.seeds} seeds from {config.seed} go past the last, {2**32 - 1}. Lower --seed.")
 
 
 def _prepare(task: Task, config: Config) -> Subject:
-    task.context.config = config
-    seed_everything(config.seed)
-    task.prepare()
-    task.setup(config.seed)
-    data = task.train_data()
+    build.begin(task, config, read_artifacts(Path(config.init).expanduser()) if config.init else {})
+    seed_everything(derive_seed(config.seed, "train_data"))
+    with build.users_code("train_data()"):
+        data = task.train_data()
     if isinstance(data, Mapping | IterableDataset) or not hasattr(data, "__len__"):
         raise InputError(
             f"{type(task).__name__}.train_data() returned a {type(data).__name__}. The online code needs "
@@ -169,21 +174,21 @@ def _prepare(task: Task, config: Config) -> Subject:
         )
     if isinstance(data, EnvDataset):
         log.warning("Blocks are read without the env cache, one environment at a time. That may be slow.")
-    return Subject(task, data)
+    return Subject(task, config.task, data)
 
 
 def _check_learner(subject: Subject, predicts: bool) -> None:
-    task, name, models = subject.task, type(subject.task).__name__, []
-    for _ in range(2):
-        seed_everything(0)
-        task.setup(0)
-        models.append(task.build_model().eval())
+    task, name = subject.task, type(subject.task).__name__
+    models = [build.build_model(task, 0).eval() for _ in range(2)]
     for (key, first), second in zip(models[0].named_parameters(), models[1].parameters(), strict=True):
         if not torch.equal(first, second) or (first.requires_grad and first.is_set_to(second)):
             raise InputError(
                 f"Every block must start from the same weights, but {name}.build_model() did not make "
                 f"{key!r} anew and alike. Build it there, from torch's, numpy's or random's global generator."
             )
+    if task.context.config.init is not None:
+        load_initial(models[0], task.context.config.init)
+    task.setup(0)
     with torch.no_grad():
         for batch in subject.batches([0], 1):
             output = task.step(models[0], batch)
