@@ -59,12 +59,16 @@ class Seq2Seq(Task):
         length_penalty: Annotated[float, Field(ge=0, le=10)] = 1.0,
     ) -> None:
         self.files = _files(data, {"train": train, "val": val, "test": test})
+        self.generated = data is None and train is None
         self.val_share, self.eval_split = val_share, eval_split
-        if val_share and ("val" in self.files or not self.files):
+        if val_share and ("val" in self.files or self.generated):
             raise InputError(f"task.val_share = {val_share} is for data that has no val split. Remove it.")
         self.columns, self.tokenizer, self.lowercase = (source, target), tokenizer, lowercase
         self.max_source, self.max_target = max_source, max_target
-        self.vocab_size, self.min_count = vocab_size, min_count or (1 if self.files else generated.MIN_COUNT)
+        self.vocab_size, self.min_count = (
+            vocab_size,
+            min_count or (generated.MIN_COUNT if self.generated else 1),
+        )
 
         self.learner, self.pointer = LEARNERS[learner], learner == "pointer"
         self.copy = self.pointer and copy is not False
@@ -75,7 +79,7 @@ class Seq2Seq(Task):
             raise InputError(
                 f"The learner {learner!r} has no task.{name}. Remove it, or change task.learner."
             )
-        if self.pointer and not self.files:
+        if self.pointer and self.generated:
             self.sizes = {"embed": 32, "hidden": 64} | self.sizes
         self.loss_per = loss_per
         self.beam, self.max_length = beam or (4 if self.pointer else 1), max_length
@@ -91,19 +95,15 @@ class Seq2Seq(Task):
         values = {"optim.clip_norm": 5.0, "checkpoint.every_steps": 500, "data.group_by_length": True}
         if self._has_val():
             values |= {"epochs": 100, "eval.patience": 5}
-        return values if self.files else values | {"epochs": 4, "lr": 3e-3}
+        return values | {"epochs": 4, "lr": 3e-3} if self.generated else values
 
     def prepare(self) -> None:
         artifacts, init = self.context.artifacts, self.context.config.init
-        if VOCABULARY not in artifacts and init is not None:
-            # Weights mean nothing under other ids, and a new vocabulary may well have the same size.
-            if (stored := Path(init) / "artifacts" / VOCABULARY).is_file():
-                artifacts[VOCABULARY] = stored.read_bytes()
-            else:
+        if VOCABULARY not in artifacts:
+            if init is not None:
                 log.warning(
                     "%s has no vocabulary: its weights fit only the data that they were trained on.", init
                 )
-        if VOCABULARY not in artifacts:
             artifacts[VOCABULARY] = self._count_words().to_bytes()
         self.vocabulary = Vocabulary.from_bytes(artifacts[VOCABULARY])
         if self.pointer and self.vocabulary.source != self.vocabulary.target:
@@ -165,10 +165,10 @@ class Seq2Seq(Task):
 
     def _has_val(self) -> bool:
         """FIND's folders have a val split whose targets are all blank. There is nothing to score in it."""
-        if self.eval_split != "val" or self.val_share or not self.files:
+        if self.eval_split != "val" or self.val_share:
             return True
         if "val" not in self.files:
-            return False
+            return self.generated
         return any(
             pair.target.strip() for pair in read_pairs(self.files["val"], *self.columns, need_targets=True)
         )
@@ -188,10 +188,10 @@ class Seq2Seq(Task):
 
     def _read(self, split: str) -> Text:
         if split not in self._texts:
-            if not self.files:
-                pairs = generated.generate(split)
-            elif split in self.files:
+            if split in self.files:
                 pairs = read_pairs(self.files[split], *self.columns, need_targets=split != "test")
+            elif self.generated:
+                pairs = generated.generate(split)
             else:
                 raise InputError(f"There is no {split} split. Give its file as task.{split}.")
             split_up = TOKENIZERS[self.tokenizer]
@@ -202,7 +202,7 @@ class Seq2Seq(Task):
         return self._texts[split]
 
     def _count_words(self) -> Vocabulary:
-        if not self.files:
+        if self.generated:
             log.info("No task.data was given, so the data is generated: made-up news and its headlines.")
         text = self._text("train")
         sources, targets = text.sources.cut(self.max_source), text.targets.cut(self.max_target)
@@ -222,7 +222,7 @@ class Seq2Seq(Task):
 
 
 def _files(data: str | Path | None, named: dict[str, str | Path | None]) -> dict[str, Path]:
-    """The file of each split that there is. None at all means that the data is generated."""
+    """The file of each split that there is."""
     files = {split: Path(path).expanduser() for split, path in named.items() if path is not None}
     if data is None:
         return files
