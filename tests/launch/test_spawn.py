@@ -1,0 +1,140 @@
+"""Loops of the user's own, through `spawn`."""
+
+import copy
+import multiprocessing
+import os
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import hogwild
+from hogwild import InputError, RunFailed
+from hogwild.optim import SharedAdam, SharedSGD
+from tests.launching import assert_same_weights, messages, records
+from tests.tasks import first_time, misbehave, points
+
+
+def descend(rank, shared, optimizer, device="cpu", fault=None):
+    model, (inputs, targets, _) = copy.deepcopy(shared).to(device), points(64)[:]
+    while not hogwild.should_stop():
+        if fault and hogwild.global_step() >= 20 and (fault[1] is None or first_time(fault[1], fault[0])):
+            misbehave(fault[0])
+        model.load_state_dict(shared.state_dict())
+        loss = (model(inputs.to(device))[:, 0] - targets.to(device)).square().mean()
+        loss.backward()
+        hogwild.ensure_shared_grads(model, shared)
+        optimizer.step()
+        hogwild.counter("tries").add()
+        hogwild.log(loss=loss, samples=64)
+
+
+def score(model):
+    inputs, targets, _ = points(20, seed=1)[:]
+    return {"loss": (model(inputs)[:, 0] - targets).square().mean()}
+
+
+def fresh():
+    torch.manual_seed(0)
+    model = nn.Linear(4, 1)
+    return model, SharedAdam(model.parameters(), lr=0.05)
+
+
+def test_ranks_really_share_a_thousand_tensors(tmp_path):
+    def mark(rank, model, optimizer, flags):
+        flags[rank] = len(os.listdir("/proc/self/fd"))
+        for parameter in list(model)[rank::4]:
+            parameter.grad = torch.full((3,), -1.0 - rank)
+        optimizer.step()
+
+    model, flags = nn.ParameterList(torch.zeros(3) for _ in range(1000)), torch.zeros(4)
+    optimizer = SharedSGD(model.parameters(), lr=1, momentum=0.5)
+    result = hogwild.spawn(mark, (model, optimizer, flags), workers=4, run_dir=tmp_path)
+    assert (result.status, result.stop_reason, result.steps) == ("finished", "returned", 4)
+    assert [parameter[0].item() for parameter in model] == [1, 2, 3, 4] * 250
+    assert optimizer.state[model[999]]["momentum_buffer"][0] == -4
+    assert_same_weights(hogwild.load_state_dict(tmp_path), model.state_dict())
+    assert 0 < flags.min() <= flags.max() < 100
+
+
+@pytest.mark.parametrize("gpus", [[], pytest.param([0], marks=pytest.mark.gpu)])
+def test_exact_steps_evaluation_metrics_and_a_dead_rank(gpus, tmp_path):
+    model, optimizer = fresh()
+    args = model, optimizer, "cuda" if gpus else "cpu", ("SIGKILL", tmp_path)
+    settings = {"workers": 3, "gpus": gpus, "max_steps": 400, "eval": {"every_steps": 100}}
+    result = hogwild.spawn(descend, args, evaluate=score, run_dir=tmp_path / "run", **settings)
+    assert (result.stop_reason, result.steps, result.restarts) == ("max_steps", 400, 1)
+    assert optimizer.state[model.bias]["step"] == 400
+    assert 400 <= result.counters["tries"] == result.samples / 64 <= 403
+    assert result.eval["loss"] == pytest.approx(score(model)["loss"].item(), abs=1e-6)
+    assert result.eval["loss"] < 0.1
+    assert records(result.run_dir, "eval")[0]["step"] == 100
+    assert "loss" in records(result.run_dir, "train")[0]["values"]
+    assert "SIGKILL" in messages(result.run_dir, "restart")[0]
+
+
+def test_a_resume_restores_weights_optimizer_rate_and_counters(tmp_path):
+    whole, first, second = fresh(), fresh(), fresh()
+    whole[1].param_groups[0]["lr"] = first[1].param_groups[0]["lr"] = 0.02
+    hogwild.spawn(descend, whole, workers=0, max_steps=30, run_dir=tmp_path / "a")
+    hogwild.spawn(descend, first, workers=0, max_steps=12, run_dir=tmp_path / "b", resume=True)
+    result = hogwild.spawn(descend, second, workers=1, max_steps=30, run_dir=tmp_path / "b", resume=True)
+    assert_same_weights(second[0].state_dict(), whole[0].state_dict())
+    assert (result.steps, result.counters) == (30, {"tries": 30})
+    third = fresh()
+    assert hogwild.spawn(descend, third, workers=0, run_dir=tmp_path / "b", resume=True) == result
+    assert_same_weights(third[0].state_dict(), whole[0].state_dict())
+
+
+def test_an_error_that_repeats_fails_the_run(tmp_path):
+    with pytest.raises(RunFailed, match="ZeroDivisionError"):
+        hogwild.spawn(descend, (*fresh(), "cpu", ("raise", None)), workers=2, run_dir=tmp_path)
+
+
+def test_the_hang_timer_is_opt_in(tmp_path):
+    args = *fresh(), "cpu", ("hang", tmp_path)
+    result = hogwild.spawn(descend, args, workers=1, max_steps=40, hang_timeout_s=2, run_dir=tmp_path / "run")
+    assert result.steps == 40
+    assert "no progress" in messages(result.run_dir, "restart")[0]
+
+
+def test_a_loop_that_never_asks_ends_at_the_limit_with_a_stock_optimizer(tmp_path, capsys):
+    def forever(rank, model, optimizer):
+        while True:
+            model.bias.grad = torch.ones(1)
+            optimizer.step()
+
+    model = nn.Linear(1, 1)
+    nn.init.zeros_(model.bias)
+    hogwild.spawn(
+        forever, (model, torch.optim.SGD(model.parameters(), 1)), workers=0, max_steps=7, run_dir=tmp_path
+    )
+    assert model.bias.item() == -7
+    assert "slow path" in capsys.readouterr().err
+
+
+def test_a_rank_that_converts_the_shared_model_is_stopped(tmp_path):
+    with pytest.raises(InputError, match="weight left shared memory"):
+        hogwild.spawn(lambda rank, model: model.double(), (nn.Linear(1, 1),), workers=0, run_dir=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"args": (1, 2)}, "too many positional"),
+        ({"args": (1,), "lr": 0.1}, "lr has no effect"),
+        ({"args": (nn.Linear(1, 1).half(),)}, "stays float32"),
+        ({"args": (multiprocessing.Lock(),), "workers": 1}, "hogwild.counter"),
+    ],
+)
+def test_bad_input(arguments, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        hogwild.spawn(lambda rank, one: time.sleep(0), run_dir=tmp_path / "run", **{"workers": 0} | arguments)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_helpers_need_a_run():
+    for call in (hogwild.should_stop, hogwild.global_step, hogwild.log, hogwild.counter("a").add):
+        with pytest.raises(InputError, match="only in a run"):
+            call()

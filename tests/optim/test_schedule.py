@@ -1,0 +1,28 @@
+import pytest
+
+from hogwild import InputError
+from hogwild.config import Schedule
+from hogwild.optim.schedule import factor, with_horizon
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, {0: 1, 99: 1}),
+        ({"warmup_steps": 4}, {0: 0.25, 3: 1, 50: 1}),
+        ({"kind": "step", "gamma": 0.5}, {9: 1, 10: 0.5, 25: 0.25}),
+        ({"kind": "linear"}, {0: 1, 50: 0.5, 100: 0, 500: 0}),
+        ({"kind": "linear", "hold": 0.5, "final_scale": 0.2}, {50: 1, 75: 0.6, 100: 0.2}),
+        ({"kind": "cosine", "warmup_steps": 10}, {10: 1, 40: 0.75, 55: 0.5, 100: 0}),
+        ({"kind": "inverse_sqrt", "warmup_steps": 4}, {1: 0.5, 3: 1, 15: 0.5}),
+    ],
+)
+def test_factors(settings, expected):
+    schedule = with_horizon(Schedule(**settings), total_steps=100, epoch_steps=10)
+    assert {step: factor(schedule, step) for step in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("kind", ["linear", "cosine", "step"])
+def test_an_unknown_length_is_refused(kind):
+    with pytest.raises(InputError, match="terable"):
+        with_horizon(Schedule(kind=kind), None, None)
