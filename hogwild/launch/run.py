@@ -115,7 +115,8 @@ class Run(ExitStack):
 
     def tick(self) -> None:
         if self.signals.received:
-            self.warn_once(f"Stopping for {self.signals.received}, after a checkpoint. Ctrl-C skips that.")
+            after = ", after a checkpoint. Ctrl-C skips that" if self.blueprint.saves else ""
+            self.warn_once(f"Stopping for {self.signals.received}{after}.")
             self.control.stop()
         self.keeper.tick()
         if time.monotonic() >= self._report_at:
