@@ -3,6 +3,7 @@
 import importlib.util
 import statistics
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -81,12 +82,13 @@ def _target(rows: list[Row]) -> Any:
     return cases and _bars(cases, lambda case, name: _rate(case, name, "seconds"), "seconds to the target")
 
 
-def _workers(rows: list[Row]) -> Any:
-    figure = _panels(["samples/s", "summed PSS, MB"])
+def _by_ranks(fields: dict[str, str], rows: list[Row]) -> Any:
+    rows = [row for row in rows if not row["options"]] or rows
+    figure = _panels(list(fields.values()))
     series = dict.fromkeys((row["workload"], row["contender"]) for row in rows)
     for workload, name in series:
         own = [row for row in rows if row["workload"] == workload]
-        for column, field in enumerate(("samples_per_s", "pss_mb"), 1):
+        for column, field in enumerate(fields, 1):
             counts = sorted({row["workers"] for row in own})
             at = {
                 count: _rate([row for row in own if row["workers"] == count], name, field) for count in counts
@@ -137,7 +139,8 @@ def _staleness(rows: list[Row]) -> Any:
 CHARTS = {
     "throughput": _throughput,
     "target": _target,
-    "scaling-workers": _workers,
+    "startup": partial(_by_ranks, {"startup_s": "seconds to the first steps", "pss_mb": "summed PSS, MB"}),
+    "scaling-workers": partial(_by_ranks, {"samples_per_s": "samples/s"}),
     "scaling-rows": _rates,
     "scaling-data": _rates,
     "staleness": _staleness,

@@ -1,12 +1,11 @@
-"""`python -m benchmarks scaling`: how speed, memory and start-up follow ranks, rows, data and options."""
+"""`python -m benchmarks scaling`: how speed follows ranks, rows, data and options."""
 
-from functools import partial
 from pathlib import Path
 
 import click
 
 from benchmarks import charts
-from benchmarks.contenders import OURS, comparison, measures
+from benchmarks.contenders import OURS, comparison
 from benchmarks.contenders.comparison import Case
 from benchmarks.frame import Report, Row, ratio, report_options, table
 
@@ -32,10 +31,8 @@ def _against_first(rows: list[Row]) -> str:
     lines = []
     for name, case in cases.items():
         change = ratio(comparison.figures(case, OURS), first)
-        lines.append(
-            [name, f"{change:.2f}" if change else "-", comparison.cell(case, OURS, "first_records_s", ".1f")]
-        )
-    return table(["hogwild", "times the first line's rate", "seconds until every rank has logged"], lines)
+        lines.append([name, f"{change:.2f}" if change else "-"])
+    return table(["hogwild", "times the first line's rate"], lines)
 
 
 @click.command()
@@ -51,7 +48,7 @@ def _against_first(rows: list[Row]) -> str:
 @comparison.workers_option
 @comparison.gpus_option
 @comparison.set_option
-@comparison.rounds_option
+@comparison.rounds_option(9)
 @comparison.window_options
 @report_options
 def main(
@@ -71,6 +68,7 @@ def main(
     """Vary the ranks, the table rows, the data or the compute options.
 
     Every contender gets the same options, and all points share the same interleaved rounds.
+    `startup` has the memory and the start-up at such points.
     """
     task = task or AXES[axis]
     if axis == "workers":
@@ -82,15 +80,14 @@ def main(
         ]
     report = Report(f"scaling-{axis}", out, fresh)
     report.drop(workload=task, gpus=gpus)  # Its first line is what the others are compared with.
-    measure = partial(measures.throughput, warmup_s=warmup, seconds=seconds)
-    comparison.run_rounds(report, cases, contenders, rounds, measure)
+    comparison.take_turns(report, cases, contenders, rounds, (warmup, seconds))
     series = dict.fromkeys((row["workload"], row["gpus"]) for row in report.rows)
     report.publish(
         f"Scaling: {axis}",
         "Samples/s: the median and range over rounds.",
         comparison.field_table(report.rows, "samples_per_s", ",.0f"),
-        "Summed PSS, in MB.",
-        comparison.field_table(report.rows, "pss_mb", ",.0f"),
+        "hogwild's rate over each rival's, round by round.",
+        comparison.ratio_table(report.rows),
         *(_against_first(report.select(workload=workload, gpus=devices)) for workload, devices in series),
         *comparison.crash_notes(report.rows),
     )

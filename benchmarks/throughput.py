@@ -1,12 +1,11 @@
 """`python -m benchmarks throughput`: samples/s of hogwild, its peers and the ceiling."""
 
-from functools import partial
 from pathlib import Path
 
 import click
 
 from benchmarks import charts
-from benchmarks.contenders import comparison, measures
+from benchmarks.contenders import comparison
 from benchmarks.contenders.comparison import Case
 from benchmarks.frame import Report, report_options
 from benchmarks.tasks import SYNTHETIC
@@ -21,7 +20,7 @@ from benchmarks.tasks import SYNTHETIC
 @comparison.workers_option
 @comparison.gpus_option
 @comparison.set_option
-@comparison.rounds_option
+@comparison.rounds_option(15)
 @comparison.window_options
 @report_options
 def main(
@@ -37,21 +36,22 @@ def main(
     out: Path,
     fresh: bool,
 ) -> None:
-    """Compare samples/s with the peers and the ceiling."""
+    """Compare samples/s with the peers and the ceiling.
+
+    The contenders take short turns, so all are in memory at once. For a large model, name a few at a time.
+    """
     report = Report("throughput", out, fresh)
-    measure = partial(measures.throughput, warmup_s=warmup, seconds=seconds)
     for workload in [*workloads, *filter(None, [task])] or SYNTHETIC:
-        comparison.run_rounds(
-            report, [Case(workload, workers, gpus, assignments)], contenders, rounds, measure
-        )
+        cases = [Case(workload, workers, gpus, assignments)]
+        comparison.take_turns(report, cases, contenders, rounds, (warmup, seconds))
     report.publish(
         "Throughput",
         "Samples/s: the median and range over rounds.",
         comparison.field_table(report.rows, "samples_per_s", ",.0f"),
         "hogwild's rate over each rival's, round by round.",
         comparison.ratio_table(report.rows),
-        "Summed PSS, in MB.",
-        comparison.field_table(report.rows, "pss_mb", ",.0f"),
+        "Microseconds in a step of one of hogwild's ranks.",
+        comparison.profile_table(report.rows),
         *comparison.crash_notes(report.rows),
     )
     charts.draw_if_possible(report.path)

@@ -26,7 +26,7 @@ from hogwild.runs.files import read_json
 from hogwild.runs.live import FORMAT, read_status
 
 T = TypeVar("T")
-VICTIMS = {"rank": 13, "evaluator": 3, "collector": 3, "fork server": 1}
+VICTIMS = {"rank": 27, "evaluator": 6, "collector": 6, "fork server": 1}
 """Relative odds. A new fork server takes seconds to import torch, so it is drawn least."""
 LAST_FAULT = 0.7
 """The share of the run by which every fault has fallen due; the rest is slack for late ones."""
@@ -70,6 +70,7 @@ class Ordeal:
 
     def kill_children(self, count: int) -> Row:
         """SIGKILLs at random steps, and one SIGSTOP halfway."""
+        self._notes.expect_fault(0)
         with self._launched():
             with suppress(Finished):
                 after_fork_server = False
@@ -87,11 +88,14 @@ class Ordeal:
                     if after_fork_server:
                         self._wait_for_successor(death)
                     after_fork_server = role == "fork server"
+                for death in self._deaths:
+                    self._wait_for_successor(death)
             return self._audit()
 
     def kill_launchers(self, count: int) -> Row:
         """SIGKILLs at random steps, every other one put off until a checkpoint is being written."""
         due: list[int] = []
+        self._notes.expect_fault(0)
         for number in range(count):
             with self._launched(), suppress(Finished):
                 due = due or self._due_steps(count)
@@ -135,6 +139,7 @@ class Ordeal:
         return offspring.wait_for(what, look_while_running, every_s=every_s)
 
     def _wait_for_step(self, step: int) -> None:
+        self._notes.expect_fault(step)
         self._wait(f"step {step}", lambda: self._notes.step >= step)
 
     def _wait_for_successor(self, death: Death) -> float:
@@ -192,6 +197,7 @@ class Ordeal:
             self._unreadable.append(f"{type(error).__name__}: {error}")
 
     def _audit(self) -> Row:
+        self._notes.expect_fault(None)
         summary = self._launch.wait().summary
         if summary.status != "finished":
             raise RunFailed(f"The run ended as {summary.status}:\n{self._launch.output()}")

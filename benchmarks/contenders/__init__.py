@@ -25,6 +25,12 @@ PEERS = ["eqa-loop", "stock", "fused", "ddp", "one-process"]
 Started = Launch | Peer
 
 
-def start(contender: str, settings: Mapping[str, Any], cold: bool = False) -> Started:
-    """A peer is forked from a process that has imported torch, unless it is to start `cold`."""
-    return Launch(settings) if contender == OURS else Peer(contender, settings, cold)
+def start(
+    contender: str,
+    settings: Mapping[str, Any],
+    cold: bool = False,
+    environment: Mapping[str, str] | None = None,
+) -> Started:
+    """A peer is forked from a process that has imported torch, unless it is to start `cold`.
+    `environment` is for the launcher alone."""
+    return Launch(settings, None, environment) if contender == OURS else Peer(contender, settings, cold)

@@ -2,12 +2,13 @@
 
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import click
 
-from benchmarks.contenders import CEILING, LABELS, OURS, PEERS, measures
+from benchmarks.contenders import CEILING, LABELS, OURS, PEERS, measures, turns
 from benchmarks.frame import Report, Row, Spread, interleave, machine, ratio, spread, table
 from benchmarks.tasks import SYNTHETIC
 from hogwild import config
@@ -26,7 +27,13 @@ gpus_option = click.option("--gpus", metavar="0,1", help="Put every contender on
 set_option = click.option(
     "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="A config key, for every contender."
 )
-rounds_option = click.option("--rounds", type=click.IntRange(min=1), default=5, help="Interleaved rounds.")
+at_option = click.option(
+    "--at", "points", multiple=True, metavar="'KEY=VALUE ...'", help="A point to measure."
+)
+
+
+def rounds_option(default: int) -> Callable[[F], F]:
+    return click.option("--rounds", type=click.IntRange(min=1), default=default, help="Interleaved rounds.")
 
 
 def contender_option(known: Sequence[str], default: Sequence[str] | None = None) -> Callable[[F], F]:
@@ -37,8 +44,8 @@ def contender_option(known: Sequence[str], default: Sequence[str] | None = None)
 
 def window_options(command: F) -> F:
     seconds = click.FloatRange(min=0, min_open=True)
-    command = click.option("--seconds", type=seconds, default=2.0, help="The length of a window.")(command)
-    return click.option("--warmup", type=seconds, default=0.5, help="Seconds left out before it.")(command)
+    command = click.option("--seconds", type=seconds, default=0.6, help="The length of a turn.")(command)
+    return click.option("--warmup", type=seconds, default=0.1, help="Seconds left out before it.")(command)
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,18 @@ def label(row: Mapping[str, Any]) -> str:
     return ", ".join([*parts, *filter(None, [row["gpus"] and f"GPU {row['gpus']}", row["options"]])])
 
 
+def _entries(report: Report, cases: Sequence[Case], contenders: Sequence[str]) -> list[tuple[Case, str]]:
+    """Drops all that the report has on these cases, since ratios hold only within one set of rounds."""
+    for case in cases:
+        report.drop(**case.key)
+    return [(case, contender) for case in cases for contender in contenders if case.suits(contender)]
+
+
+def _record(report: Report, case: Case, contender: str, number: int, row: Row) -> None:
+    report.add(case.key | {"contender": contender, "round": number}, row)
+    show(f"round {number + 1}: {label(case.key)}: {contender}", row)
+
+
 def run_rounds(
     report: Report,
     cases: Sequence[Case],
@@ -80,14 +99,35 @@ def run_rounds(
     rounds: int,
     measure: Callable[[str, dict[str, Any]], Row],
 ) -> None:
-    """Replaces all that the report has on these cases, since ratios hold only within one set of rounds."""
-    entries = [(case, contender) for case in cases for contender in contenders if case.suits(contender)]
-    for case in cases:
-        report.drop(**case.key)
-    for number, (case, contender) in interleave(entries, rounds):
+    """Starts each contender afresh in each round."""
+    for number, (case, contender) in interleave(_entries(report, cases, contenders), rounds):
         row = measures.or_crash(measure, contender, case.settings | {"seed": number})
-        report.add(case.key | {"contender": contender, "round": number}, row)
-        show(f"round {number + 1}: {label(case.key)}: {contender}", row)
+        _record(report, case, contender, number, row)
+
+
+def take_turns(
+    report: Report,
+    cases: Sequence[Case],
+    contenders: Sequence[str],
+    rounds: int,
+    window: tuple[float, float],
+) -> None:
+    """Gives each contender a turn in each round, until it crashes. All are in memory at once."""
+    entries, runners = _entries(report, cases, contenders), {}
+
+    def keep(entry: tuple[Case, str], number: int, row: Row) -> None:
+        if row:
+            _record(report, *entry, number, row)
+        if "crashed" in row:
+            runners.pop(entry).close()
+
+    with ExitStack() as stack:
+        for case, contender in entries:
+            runner = runners[case, contender] = stack.enter_context(turns.Runner(contender, case.settings))
+            keep((case, contender), 0, measures.or_crash(runner.warm_up))
+        for number, entry in interleave(entries, rounds):
+            if entry in runners:
+                keep(entry, number, measures.or_crash(runners[entry].turn, *window))
 
 
 def show(what: str, row: Row) -> None:
@@ -162,6 +202,14 @@ def ratio_table(rows: Sequence[Row]) -> str:
         "best peer",
     ]
     return table(header, lines)
+
+
+def profile_table(rows: Sequence[Row]) -> str:
+    lines = [
+        [name, *(cell(case, OURS, f"{part}_us", ",.0f") for part in turns.PARTS)]
+        for name, case in by_case(rows).items()
+    ]
+    return table(["", "fetch", "forward and backward", "guards and update"], lines)
 
 
 def crash_notes(rows: Iterable[Row]) -> list[str]:

@@ -15,10 +15,12 @@ from hogwild.errors import InputError
 
 NEVER = 10**12
 ENDLESS = {"max_steps": NEVER, "epochs": NEVER, "eval.every_steps": NEVER, "probe.seeds": 1}
+ENDLESS["checkpoint.every_s"] = NEVER
 """Settings under which a contender only trains, until it is killed."""
 LOG_EVERY_S = 0.25
 POLL_S = 0.1
 TIMEOUT_S = 240.0
+SETTLE_S = 1.0
 
 
 class Crashed(Exception):
@@ -46,14 +48,14 @@ def rank_logs(started: Started, ranks: int) -> list[Log]:
     return [Log(started.run_dir / "logs" / f"train_{rank}.jsonl") for rank in range(ranks)]
 
 
-def polling(started: Started, timeout_s: float = TIMEOUT_S) -> Iterator[bool]:
+def polling(started: Started, timeout_s: float = TIMEOUT_S, every_s: float = POLL_S) -> Iterator[bool]:
     """Yields whenever it is time to look at the logs again: True once the contender has finished."""
     deadline = time.monotonic() + timeout_s
     while (status := started.status()) is None:
         yield False
         if time.monotonic() > deadline:
             raise Crashed(f"Not done after {timeout_s:g} s.\n{started.output()}")
-        time.sleep(POLL_S)
+        time.sleep(every_s)
     if status == 2:
         raise InputError(started.output().rpartition("Error: ")[2])
     if status == 0:
@@ -81,33 +83,21 @@ def rank_count(contender: str, settings: Mapping[str, Any]) -> int:
     return 1 if contender == "one-process" else int(settings["workers"])
 
 
-def _memory(started: Started) -> Row:
-    sizes = tree_pss(started.pid)
-    return {"pss_mb": sum(sizes.values()) / MB, "processes": len(sizes)}
-
-
-def _startup_s(started: Started, logs: Sequence[Log]) -> float:
-    return float(max(log.records[0]["time"] for log in logs) - started.launched_at)
-
-
-def throughput(contender: str, settings: Mapping[str, Any], warmup_s: float, seconds: float) -> Row:
-    """Steady samples/s, then summed PSS once the window has closed."""
-    with start(contender, {"log.every_s": LOG_EVERY_S, **settings, **ENDLESS}) as started:
-        logs = rank_logs(started, rank_count(contender, settings))
-        for _ in polling(started, TIMEOUT_S + seconds):
-            if (rate := window_rate([log.refresh() for log in logs], warmup_s, seconds)) is not None:
-                break
-        return {"samples_per_s": rate, "first_records_s": _startup_s(started, logs)} | _memory(started)
-
-
 def startup(contender: str, settings: Mapping[str, Any]) -> Row:
-    """Seconds from the command, in a fresh interpreter, until every rank has finished a step."""
+    """Seconds from the command, in a fresh interpreter, until every rank has finished a step; and summed
+    PSS a moment later."""
     with start(contender, {**settings, **ENDLESS, "log.every_steps": 1}, cold=True) as started:
         logs = rank_logs(started, rank_count(contender, settings))
         for _ in polling(started):
             if all(log.records or log.refresh() for log in logs):
                 break
-        return {"startup_s": _startup_s(started, logs)}
+        time.sleep(SETTLE_S)
+        sizes = tree_pss(started.pid)
+        return {
+            "startup_s": max(log.records[0]["time"] for log in logs) - started.launched_at,
+            "pss_mb": sum(sizes.values()) / MB,
+            "processes": len(sizes),
+        }
 
 
 def time_to_target(

@@ -1,5 +1,6 @@
 """A peer as the harness holds it: a process group that it starts, watches and kills."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -12,9 +13,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
-import psutil
-
 from hogwild.errors import InputError
+from hogwild.launch import lifeline
 
 # Building the first torch optimiser imports torch._dynamo, which takes seconds.
 PRELOAD = ["benchmarks.contenders.team", "benchmarks.tasks.synthetic", "torch._dynamo"]
@@ -22,18 +22,21 @@ PRELOAD = ["benchmarks.contenders.team", "benchmarks.tasks.synthetic", "torch._d
 
 def _lead(name: str, settings: dict[str, Any], run_dir: Path, harness: Connection) -> None:
     os.setpgid(0, 0)
+    lifeline.arm(harness.fileno())
     output = os.open(run_dir / "output.txt", os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
+    gc.disable()  # As the launcher does while it imports torch.
     try:
         if name == "surprise":
             from benchmarks.contenders.svd import train
 
+            gc.enable()
             train(settings, run_dir)
         else:
             from benchmarks.contenders.team import lead
 
-            lead(name, settings, run_dir, harness)
+            lead(name, settings, run_dir)
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
@@ -49,13 +52,12 @@ class Peer:
         (self.run_dir / "output.txt").touch()
         context: Any = multiprocessing.get_context("spawn" if cold else "forkserver")
         context.set_forkserver_preload(PRELOAD)
-        # Nothing is sent. The peer stops when the pipe closes, however the harness ends.
+        # Nothing is sent. When the pipe closes, however the harness ends, even a paused peer is killed.
         theirs, self._lifeline = context.Pipe(duplex=False)
         self._process = context.Process(target=_lead, args=(name, dict(settings), self.run_dir, theirs))
         self.launched_at = time.time()
         self._process.start()
         theirs.close()
-        self._cold = cold
 
     def __enter__(self) -> Self:
         return self
@@ -70,8 +72,7 @@ class Peer:
 
     @property
     def pid(self) -> int:
-        """The root of its memory, which for a forked peer includes the process that imported torch."""
-        return int(self._process.pid if self._cold else psutil.Process(self._process.pid).ppid())
+        return int(self._process.pid)
 
     def status(self) -> int | None:
         """The exit status, or None while it runs."""

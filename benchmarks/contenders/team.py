@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ def _step_counters(ranks: int) -> memoryview:
     return memoryview(mmap.mmap(-1, ranks * CACHE_LINE)).cast("q")[:: CACHE_LINE // 8]
 
 
-def lead(name: str, settings: Mapping[str, Any], run_dir: Path, harness: Connection) -> None:
+def lead(name: str, settings: Mapping[str, Any], run_dir: Path) -> None:
     """Returns when the ranks reach `max_steps`; they ignore `epochs`. Kills them if one fails."""
     torch.set_num_threads(1)  # A fork hangs once OpenMP has started threads.
     problem = build(settings)
@@ -45,6 +45,7 @@ def lead(name: str, settings: Mapping[str, Any], run_dir: Path, harness: Connect
     style.prepare()
     steps = _step_counters(style.ranks)
     gc.freeze()  # Or each rank's collector copies every page of Python objects.
+    gc.enable()
     context = multiprocessing.get_context("fork")
     ranks = [
         context.Process(target=_rank, args=(problem, style, rank, steps, run_dir / "logs"))
@@ -54,8 +55,8 @@ def lead(name: str, settings: Mapping[str, Any], run_dir: Path, harness: Connect
         for process in ranks:
             process.start()
         running: dict[Any, Any] = {process.sentinel: process for process in ranks}
-        while running and harness not in (ready := wait([harness, *running])):
-            for process in (running.pop(sentinel) for sentinel in ready):
+        while running:
+            for process in map(running.pop, wait(list(running))):
                 process.join()
                 if (status := process.exitcode or 0) < 0:
                     sys.exit(f"Rank {ranks.index(process)} died of {signal.Signals(-status).name}.")

@@ -11,18 +11,26 @@ from benchmarks.frame.launcher import read_records
 
 
 class Notes:
-    """Two files in a folder: the step that some rank has just finished, and each process's first step."""
+    """Two files in a folder: each process's first step; and the step that some rank has just finished,
+    beside the step at which the next fault is due."""
 
     def __init__(self, folder: Path) -> None:
         self._first_steps = folder / "first_steps.jsonl"
         with (folder / "step").open("ab") as file:
-            file.truncate(8)
+            file.truncate(16)
         self._step = np.memmap(folder / "step", np.int64, "r+").view(np.ndarray)
         self._stepped = False
 
     @property
     def step(self) -> int:
         return int(self._step[0])
+
+    def expect_fault(self, step: int | None) -> None:
+        self._step[1] = 0 if step is None else step + 1
+
+    @property
+    def fault_overdue(self) -> bool:
+        return bool(0 < self._step[1] <= self._step[0] + 1)
 
     def finished(self, rank: int, step: int) -> None:
         self._step[0] = step

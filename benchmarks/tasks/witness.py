@@ -14,11 +14,15 @@ from benchmarks.tasks.notes import Notes
 
 class Witness(Fashion):
     """Counts each sample's updates per epoch in a frozen parameter. The tally is thus saved and rolled
-    back with the weights: a resume that skipped what its checkpoint lacks would leave zeros in it."""
+    back with the weights: a resume that skipped what its checkpoint lacks would leave zeros in it.
 
-    def __init__(self, data: str, notes: str, pause_s: float = 0.0) -> None:
+    With `brake_s`, each step takes that much longer while a fault is overdue, so that a short run cannot
+    end before all have been dealt.
+    """
+
+    def __init__(self, data: str, notes: str, brake_s: float = 0.0) -> None:
         super().__init__(data)
-        self.notes, self.pause_s = Path(notes), pause_s
+        self.notes, self.brake_s = Path(notes), brake_s
         self._notes: Notes | None = None
 
     def build_model(self) -> nn.Module:
@@ -34,8 +38,8 @@ class Witness(Fashion):
     def step(self, model: nn.Module, batch: Any) -> Any:
         if model.training:
             self._samples = batch[2]
-            if self.pause_s:
-                time.sleep(self.pause_s)
+            if self.brake_s and self._notes and self._notes.fault_overdue:
+                time.sleep(self.brake_s)
         return super().step(model, batch)
 
     def after_update(self, model: Any, rows: dict[str, torch.Tensor]) -> None:

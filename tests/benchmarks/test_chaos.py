@@ -40,7 +40,7 @@ def chaos(data, *options):
 
 
 def test_killed_and_stopped_children_cost_no_sample(data):
-    options = ["--set=task.pause_s=0.05", "--set=hang_timeout_s=3.0", "--workers=2", f"--epochs={EPOCHS}"]
+    options = ["--set=task.brake_s=0.7", "--set=hang_timeout_s=3.0", "--workers=2", f"--epochs={EPOCHS}"]
     row = chaos(data, "--part=children", "--kills=5", *options)
     assert row["kills"] == {"rank": 2, "evaluator": 1, "collector": 1, "fork server": 1}
     assert row["hang_s"] and len(row["recovery_s"]) == 2
@@ -48,7 +48,7 @@ def test_killed_and_stopped_children_cost_no_sample(data):
 
 
 def test_killed_launchers_cost_no_sample_and_repeat_none(data):
-    options = ["--set=task.pause_s=0.03", "--workers=2", f"--epochs={EPOCHS}"]
+    options = ["--set=task.brake_s=0.3", "--workers=2", f"--epochs={EPOCHS}"]
     row = chaos(data, "--part=launcher", "--launcher-kills=2", *options)
     assert (row["kills"], row["repeated"]) == ({"launcher": 2}, 0)
 

@@ -98,7 +98,7 @@ def compared(rates):
     ]
 
 
-FIELDS = ("samples_per_s", "pss_mb", "seconds", "score")
+FIELDS = ("samples_per_s", "pss_mb", "startup_s", "seconds", "score")
 ROWS = compared(
     {"hogwild": [80, 40], "ceiling": [100, 50], "stock": [20, 10], "fused": [40, None], "ddp": [None, None]}
 )

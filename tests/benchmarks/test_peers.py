@@ -81,4 +81,3 @@ def test_a_users_task_is_compared_and_a_crashed_peer_is_reported(task, tmp_path)
     assert "crashed" in (tmp_path / "throughput.md").read_text()
     for name, ranks in {"hogwild": 2, "fused": 2, "one-process": 1}.items():
         assert 0 < rows[name]["samples_per_s"] <= ranks * 10 / 0.05  # The sleep bounds it on any machine.
-        assert rows[name]["processes"] > ranks

@@ -1,0 +1,70 @@
+"""Steady speed. All contenders are started once and paused, and then each runs alone for a short turn.
+
+A machine's speed drifts by more than the contenders differ. Short turns that follow each other at once
+cancel that drift, and restarting for each would spend most of the time on start-up.
+"""
+
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import psutil
+
+from benchmarks.contenders import measures, start
+from benchmarks.frame import Row
+
+PARTS = ("data", "compute", "update")
+_POLL_S = 0.05
+
+
+class Runner(ExitStack):
+    """A contender that trains only during its turns."""
+
+    def __init__(self, contender: str, settings: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._contender = contender
+        self._settings = {"log.every_s": measures.LOG_EVERY_S, **settings, **measures.ENDLESS}
+        self._processes: list[psutil.Process] = []
+
+    def warm_up(self) -> Row:
+        # Paused runs still hold their cores, which would push this one onto others than its peers have.
+        leases = {"HOGWILD_LEASE_DIR": self.enter_context(tempfile.TemporaryDirectory(prefix="hogwild-"))}
+        self._started = self.enter_context(start(self._contender, self._settings, environment=leases))
+        self._logs = measures.rank_logs(self._started, measures.rank_count(self._contender, self._settings))
+        for _ in measures.polling(self._started):
+            if all(len(log.refresh()) > 1 for log in self._logs):
+                break
+        self._pause()
+        return {}
+
+    def turn(self, warmup_s: float, seconds: float) -> Row:
+        for process in reversed(self._processes):
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+        resumed = time.time()
+        time.sleep(warmup_s + seconds)
+        for _ in measures.polling(self._started, measures.TIMEOUT_S, _POLL_S):
+            # A rank's first record of a turn spans the pause, so it only marks the start.
+            ranks = [[record for record in log.refresh() if record["time"] > resumed] for log in self._logs]
+            if (rate := measures.window_rate(ranks, warmup_s, seconds)) is not None:
+                break
+        self._pause()
+        return {"samples_per_s": rate} | step_profile(ranks)
+
+    def _pause(self) -> None:
+        with suppress(psutil.NoSuchProcess):  # Its next turn tells how it ended.
+            leader = psutil.Process(self._started.pid)
+            self._processes = [leader, *leader.children(recursive=True)]
+        for process in self._processes:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+
+
+def step_profile(ranks: Sequence[Sequence[Row]]) -> Row:
+    """Microseconds of a step by part, where the logs have them. A step cut by the pause may be in either
+    of a rank's first two records."""
+    records = [record for each in ranks for record in each[2:] if "compute_s" in record]
+    steps = sum(record["steps"] for record in records)
+    return {f"{part}_us": 1e6 * sum(r[f"{part}_s"] for r in records) / steps for part in PARTS if steps}
