@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import signal
 import sys
 import time
@@ -191,21 +192,30 @@ pause = _steering_command("pause", "Have jobs checkpoint and give up their cores
 resume = _steering_command("resume", "Queue paused, failed or cancelled jobs again.")
 
 
+def _job_running_in(client: Client, run_dir: Path) -> int | None:
+    """A job is scaled through its server, which has to lease its new cores and free its old ones."""
+    jobs = client.get("/jobs", state="running", limit=10_000)["jobs"] if client.is_running_here() else []
+    folder = os.path.realpath(run_dir)
+    return next((j["id"] for j in jobs if j["run_dir"] and os.path.realpath(j["run_dir"]) == folder), None)
+
+
 @click.command()
 @click.argument("target", metavar="JOB|RUN_DIR")
 @click.argument("workers", metavar="N", type=int)
 @with_client
 def scale(client: Client, as_json: bool, target: str, workers: int) -> None:
     """Give a job, or the live run in a folder, N ranks."""
-    if run_dir := _run_folder(target):
+    run_dir, ranks = _run_folder(target), f"{workers} rank{'s' * (workers != 1)}"
+    job_id = target if run_dir is None else _job_running_in(client, run_dir)
+    if run_dir is not None and job_id is None:
         from hogwild.runs.live import request_scale
 
         request_scale(run_dir, workers)
-        show({"run_dir": target, "workers": workers}, as_json, lambda _: f"Scaling to {workers} ranks.")
+        show({"run_dir": target, "workers": workers}, as_json, lambda _: f"Scaling to {ranks}.")
         return
-    job = client.post(f"/jobs/{target}/scale", {"workers": workers})
+    job = client.post(f"/jobs/{job_id}/scale", {"workers": workers})
     verb = "scaling to" if job["state"] == "running" else "will start with"
-    line = f"Job {job['id']}: {verb} {workers} ranks."
+    line = f"Job {job['id']}: {verb} {ranks}."
     if 0 < len(job["cores"]) < workers * job["threads"]:
         line += f" They share cores {terminal.ranges(job['cores'])}, since no more are free."
     show(job, as_json, lambda _: line)

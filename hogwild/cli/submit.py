@@ -80,7 +80,7 @@ class Wishes:
             "memory_mb": self.memory_mb or 0,
             "gpu_count": self.gpu_count or 0,
             "gpu_uuids": [gpu.uuid for gpu in find_gpus(gpus)],  # The server may number them differently.
-            "run_dir": run_dir and os.path.realpath(run_dir),
+            "run_dir": run_dir and os.path.realpath(os.path.expanduser(run_dir)),
         }
 
 
@@ -107,11 +107,16 @@ def task_name(settings: Mapping[str, Any]) -> str:
     return str(config.flatten(settings).get("task.name") or DEFAULT_TASK)
 
 
-def checked(settings: Mapping[str, Any], wishes: Wishes) -> config.Config:
+def checked(settings: Mapping[str, Any], wishes: Wishes, *, quiet: bool = False) -> config.Config:
     """Does what `--check` does, to the very config that the job will read."""
     from hogwild.launch.named import check_named
+    from hogwild.shared import cuda
 
     stored = tomllib.loads(_config_text(settings))
+    if wishes.gpu_count:
+        cuda.require_support()
+    if quiet or wishes.gpu_count:  # With no GPU chosen yet, the check would announce a run on the CPU.
+        stored = config.combine(stored, {"log.quiet": True})
     with _stdout_to_stderr():
         resolved = check_named(stored, TASKS, DEFAULT_TASK)
     if wishes.gpu_count:
@@ -278,6 +283,7 @@ def submit(
             name = default_name(file.stem if file else task_name(settings).rpartition(":")[2])
         request = launch_request(name, settings, resolved, wishes)
     if check:
+        click.echo("Nothing was submitted.", err=True)
         return
     (job,) = shell.submit([request])
     show(job, as_json, lambda job: str(job["id"]))

@@ -24,14 +24,16 @@ def _requests(
     base: dict[str, Any], space: search.Space, trials: Sequence[search.Trial], seeds: int, wishes: Wishes
 ) -> list[dict[str, Any]]:
     """A job for each seed of each trial. The first seed of all trials goes first, for an early picture."""
-    parent = base.get("run_dir")
+    parent = base.get("run_dir") and os.path.expanduser(str(base["run_dir"]))
 
     def settings_of(trial: search.Trial, **more: Any) -> dict[str, Any]:
         return config.combine(base, trial, {"run_dir": None}, more)
 
     # Loading the data for each of a thousand trials would take hours. But a task's defaults may follow
     # from its options, so each trial takes them from the checked one whose options are most like its own.
-    examples = [(trial, checked(settings_of(trial), wishes)) for trial in search.covering(trials, space)]
+    examples = [
+        (trial, checked(settings_of(trial), wishes, quiet=True)) for trial in search.covering(trials, space)
+    ]
     configs = []
     for trial in trials:
         _, nearest = max(
@@ -46,7 +48,7 @@ def _requests(
     for repeat in range(seeds):
         for number, (trial, resolved) in enumerate(zip(trials, configs, strict=True)):
             seed = resolved.seed + repeat
-            own = {"seed": seed, "run_dir": parent and os.path.join(str(parent), f"trial{number}-seed{seed}")}
+            own = {"seed": seed, "run_dir": parent and os.path.join(parent, f"trial{number}-seed{seed}")}
             if parent and os.path.exists(own["run_dir"]):
                 raise InputError(f"{own['run_dir']} exists already. Give the sweep another --run-dir.")
             name = default_name(search.describe(trial | {"seed": seed}))

@@ -1,4 +1,4 @@
-"""The routes: the JSON API, the Prometheus figures, and the dashboard's files. docs/api.md describes them."""
+"""The routes: the JSON API, the Prometheus figures, and the dashboard's files. See docs/api.md."""
 
 import json
 import sqlite3

@@ -33,6 +33,10 @@ class Client:
         self.patience_s = 0.0
         """For how long to try again when no server answers, as during a restart."""
 
+    def is_running_here(self) -> bool:
+        """Whether the server is one on this machine, and is up."""
+        return not self._url and self._state.address() is not None
+
     def get(self, path: str, **query: Any) -> Any:
         given = {key: value for key, value in query.items() if value is not None}
         return self._request("GET", f"{quote(path)}?{urlencode(given, doseq=True)}".rstrip("?"), None)

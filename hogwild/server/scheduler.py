@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import select
+import signal
 import sys
 import threading
 import time
@@ -350,10 +351,8 @@ class Scheduler:
         with grant.leases:
             self._attempts[job.id].add_leases(grant.leases)
         job = self._save(job, cores=sorted(job.cores + grant.cores))
-        with suppress(ProcessLookupError):
-            os.sched_setaffinity(
-                status["live"]["pid"], job.cores
-            )  # The launcher seats new ranks in its mask.
+        with suppress(ProcessLookupError):  # The launcher seats all its ranks anew, within this mask.
+            os.sched_setaffinity(status["live"]["pid"], job.cores)
         live.request_scale(run_dir, job.workers)
 
     def _give_back_cores(self, job: Job, attempt: Attempt) -> None:
@@ -384,6 +383,8 @@ def _outcome(
             return "failed", "could not start: see its log", False
         return asked[job.state], job.note, False  # It never ran, so any job may try again.
     code, stopped_by = record.get("exit_code"), record.get("stopped_by")
+    if rebooted and code in (128 + signal.SIGTERM, 128 + signal.SIGKILL):
+        stopped_by = "signal"  # The shutdown reached the job before its keeper.
     if code is not None and (stopped_by is None or (job.command is None and code < 128)):
         # It came to its own end. Only a launcher's status is sure to say so even after a signal.
         note = record.get("error") or (f"killed by signal {code - 128}" if 128 < code < 193 else None)

@@ -3,11 +3,13 @@
 import json
 import os
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -15,9 +17,11 @@ import psutil
 
 from hogwild.server.client import Client
 from hogwild.server.state import StateDir
+from hogwild.server.store import ON_THE_MACHINE, Store
 
 CORES = sorted(os.sched_getaffinity(0))[:2]
 FAKE_NVML = Path(__file__).parents[1] / "fake_nvml"
+TASK = "lab_task.py:Line"
 SECRET = "a-value-that-only-the-environment-has"
 
 
@@ -87,6 +91,13 @@ class Lab:
                     os.kill(pid, signal.SIGKILL)
                     until(lambda pid=pid: gone(pid))
 
+    def reboot(self):
+        """Leaves what a power cut would: no process, and jobs that were started in another boot."""
+        self.close()
+        with closing(Store(self.state.database)) as store:
+            for job in store.select(ON_THE_MACHINE)[0]:
+                store.save(replace(job, boot_id="the last one"))
+
     def close(self):
         if self.process is not None:
             self.kill()
@@ -116,6 +127,9 @@ class Lab:
     def submit(self, script, **request):
         job = {"name": "job", "command": ["sh", "-c", script]} | request
         return self.client.post("/jobs", self.submission(job))["jobs"][0]["id"]
+
+    def add_task(self):
+        return Path(shutil.copy(Path(__file__).with_name("tasks.py"), self.folder / "lab_task.py"))
 
     def hold(self, name, then="true", **request):
         """A job that notes each of its starts, and runs until `release`."""

@@ -60,10 +60,10 @@ def test_after_a_reboot_only_what_can_carry_on_is_run_again(new_lab):
     resumable, plain = lab.hold("resumable", resumable=True), lab.hold("plain")
     until(lambda: lab.starts("resumable") and lab.starts("plain"))
     lab.kill()
-    lab.kill_keepers()
+    os.kill(lab.starts("resumable")[0], signal.SIGTERM)  # A shutdown may reach a job before its keeper.
+    until(lambda: len(lab.keepers()) == 1)
+    lab.reboot()
     until(lambda: all(map(gone, lab.starts("resumable") + lab.starts("plain"))))
-    for job_id in (resumable, plain):
-        rewrite(lab, job_id, boot_id="the last one")
     lab.start()
     assert lab.job(resumable)["note"] == "resumed after a reboot"
     assert "interrupted by a reboot" in lab.job(plain)["note"]
