@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +13,7 @@ from click.core import ParameterSource
 from hogwild import config
 from hogwild.cli import launch
 from hogwild.errors import InputError
+from hogwild.workloads import TASKS
 
 UPSTREAM_CNN = Path("models/03_13_h3d_hybrid_cnn.pt")
 _IDLE_FLAGS = ["cache", "max_threads_per_gpu", "train_cache_path", "val_cache_path"]
@@ -119,36 +119,25 @@ def _model_options(given: SimpleNamespace) -> dict[str, Any]:
 
 
 def _evaluate(settings: dict[str, Any]) -> None:
-    """One pass in this process, on the CPU: an upstream checkpoint has no run for `hogwild eval` to open."""
-    import numpy as np
-    import torch
-
+    """One pass in this process: an upstream checkpoint has no run for `hogwild eval` to open."""
+    from hogwild.launch import build
+    from hogwild.launch.display import messages
+    from hogwild.launch.loading import load_task
+    from hogwild.rank.scoring import score
     from hogwild.workloads.eqa.checkpoints import load_whole
-    from hogwild.workloads.eqa.task import Eqa
 
-    resolved = config.resolve({}, settings)
+    task, resolved = load_task(settings, TASKS, "eqa")
     if resolved.init is None:
         raise InputError("-mode eval has no weights to score. Give them as -checkpoint_path.")
-    try:
-        task = Eqa(**{name: value for name, value in resolved.task.items() if name != "name"})
-    except TypeError as error:
-        raise InputError(f"A task option is wrong: {error}. docs/eqa.md lists them.") from None
-    task.context.config = resolved
-    task.prepare()
-    assert task.eval_split is not None
-    model = task.build_model().eval()
-    data: Any = task.val_data()
-    load_whole(model, resolved.init)
-    rows = np.argsort(task.envs[task.eval_split]) if task.sees else np.arange(len(data))
-
-    def batches() -> Iterator[Any]:
-        for part in torch.from_numpy(rows).split(resolved.batch_size):  # Each environment is loaded once.
-            task.context.batch_size = len(part)
-            yield task.collate([data[row] for row in part.tolist()])
-
-    with torch.no_grad():
-        scores = "".join(f"[{name}:{value:.5f}]" for name, value in task.evaluate(model, batches()).items())
-    click.echo(f"[split:{task.eval_split}]{scores}")
+    if resolved.gpus:
+        _note("-mode eval runs on the CPU.")
+    with messages(quiet=True):
+        build.begin(task, resolved, {})
+        model = task.build_model()
+        load_whole(model, resolved.init)
+        scores = score(task, model, task.val_data(), resolved.batch_size)
+    line = "".join(f"[{name}:{value:.5f}]" for name, value in scores.items())
+    click.echo(f"[split:{resolved.task['eval_split']}]{line}")
 
 
 def _write_logs(run_dir: Path, folder: Path) -> None:

@@ -99,11 +99,13 @@ def test_an_old_command_line_trains_on_from_a_checkpoint_and_writes_the_old_logs
         name: json.loads(Path("logs/vqa", run_dir.name, name).read_text())
         for name in os.listdir(f"logs/vqa/{run_dir.name}")
     }
-    best = json.loads((run_dir / "summary.json").read_text())["best"]["eval"]
+    summary = json.loads((run_dir / "summary.json").read_text())
+    best = summary["best"]["eval"]
     assert logs.pop("eval_0.json")["stats"] == [[[pytest.approx(best[name])] * 3 for name in METRICS]]
     assert logs.keys() <= {"train_1.json", "train_2.json"}
     assert sum(len(log["stats"]) for log in logs.values()) == 12
-    assert f"[loss:{best['loss']:.3f}"[:-1] in invoke(f"-mode eval -checkpoint_path {run_dir}")
+    output = invoke(f"-mode eval -checkpoint_path {run_dir}")
+    assert float(re.search(r"\[loss:(.*?)\]", output)[1]) == pytest.approx(summary["eval"]["loss"], abs=1e-4)
 
 
 def test_the_log_layout():

@@ -5,20 +5,22 @@ import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import safetensors.torch
 import torch
+from pydantic import Field
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import Dataset, TensorDataset
 
 import hogwild
 from hogwild.workloads.eqa import checkpoints, world
-from hogwild.workloads.eqa.files import SPLITS, Questions, locate, read_envs, read_questions, read_vocabulary
+from hogwild.workloads.eqa.files import Questions, locate, read_envs, read_questions, read_vocabulary
 from hogwild.workloads.eqa.frames import PADDING, FrameFile
 from hogwild.workloads.eqa.models import AttentionModel, FrameEncoder, QuestionModel
+from hogwild.workloads.options import Natural, Share, checked
 
 logger = logging.getLogger(__name__)
 
@@ -32,33 +34,27 @@ Batch = list[torch.Tensor]
 class Eqa(hogwild.Task):
     """Answers questions about environments. docs/eqa.md describes the options and the files."""
 
+    @checked
     def __init__(
         self,
-        data: str | None = None,
+        data: str | Path | None = None,
         input_type: Literal["ques", "ques,image"] = "ques,image",
         num_frames: int = 5,
-        cnn: str | None = None,
-        dropout: float | None = None,
+        cnn: str | Path | None = None,
+        dropout: Share | None = None,
         eval_split: Literal["train", "val", "test"] | None = None,
         files: dict[str, str] | None = None,
-        houses: int = 500,
-        data_seed: int = 0,
+        houses: Annotated[int, Field(ge=3)] = 500,
+        data_seed: Natural = 0,
     ) -> None:
-        rules = {
-            "input_type": (input_type, input_type in ("ques", "ques,image"), "'ques' or 'ques,image'"),
-            "num_frames": (num_frames, num_frames > 0 or num_frames == ALL_FRAMES, "positive, or -1 for all"),
-            "cnn": (cnn, cnn is None or input_type != "ques", "left out with task.input_type = 'ques'"),
-            "dropout": (dropout, 0 <= (dropout or 0) < 1, "at least 0 and less than 1"),
-            "eval_split": (eval_split, eval_split in (None, *SPLITS), "'train', 'val' or 'test'"),
-            "files": (files, not files or data is not None, "given with task.data"),
-            "houses": (houses, houses >= 3, "at least 3, one for each split"),
-            "data_seed": (data_seed, data_seed >= 0, "at least 0"),
-        }
-        for name, (value, holds, wanted) in rules.items():
-            if not holds:
-                raise hogwild.InputError(f"task.{name} = {value!r} should be {wanted}.")
+        if num_frames < 1 and num_frames != ALL_FRAMES:
+            raise hogwild.InputError(f"task.num_frames = {num_frames} should be positive, or -1 for all.")
+        if cnn is not None and input_type == "ques":
+            raise hogwild.InputError("task.cnn has no use with task.input_type = 'ques'. Remove it.")
+        if files and data is None:
+            raise hogwild.InputError("task.files names files in place of those in task.data. Set that too.")
         self.data, self.files, self.houses, self.data_seed = data, files, houses, data_seed
-        self.sees, self.cnn = input_type == "ques,image", cnn
+        self.sees, self.cnn = input_type == "ques,image", None if cnn is None else str(cnn)
         self.num_frames = None if num_frames == ALL_FRAMES else num_frames
         self.dropout = dropout if dropout is not None else 0.0 if data is None else 0.5
         self.eval_split: str | None = eval_split
@@ -74,7 +70,7 @@ class Eqa(hogwild.Task):
         if self.data is not None:
             return common | {"epochs": 25}
         return common | {
-            "epochs": 6,
+            "epochs": 4,
             # Small steps with no momentum: eight ranks' gradients are about seven steps old.
             "batch_size": 16,
             "lr": 5e-4,
@@ -88,7 +84,7 @@ class Eqa(hogwild.Task):
             logger.warning("No task.data was given, so the houses and questions are generated (%s).", folder)
         elif not (folder := Path(self.data).expanduser()).is_dir():
             raise hogwild.InputError(
-                f"task.data = {self.data!r} is not a folder. Give the one that holds train.h5; "
+                f"task.data = {str(self.data)!r} is not a folder. Give the one that holds train.h5; "
                 "`hogwild prepare eqa` builds it."
             )
         paths = locate(folder, self.files)
@@ -103,6 +99,16 @@ class Eqa(hogwild.Task):
         self.questions = {split: read_questions(paths[split], self.vocabulary) for split in splits}
         if self.sees:
             self._prepare_frames(paths)
+        counts = {split: f"{len(part.ids):,}" for split, part in self.questions.items()}
+        scored = self.eval_split
+        logger.info(
+            f"{counts['train']} training questions with {len(self.vocabulary.answers):,} answers. "
+            + (
+                f"Scores are on the {scored} split: {counts[scored]} questions."
+                if scored
+                else "Nothing is scored."
+            )
+        )
 
     def _prepare_frames(self, paths: Mapping[str, Path]) -> None:
         self.frames = FrameFile(paths["frames"], self.num_frames)

@@ -1,6 +1,5 @@
 """The `images` task."""
 
-import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,8 +14,10 @@ from torch.utils.data import Dataset
 import hogwild
 from hogwild.readers.images import Size, as_size
 from hogwild.readers.labelled_images import FilePixels, Split, read_splits
+from hogwild.workloads import artifacts
 from hogwild.workloads.images import data, models
 from hogwild.workloads.images.generated import generate
+from hogwild.workloads.options import Count, Natural, Share, checked
 
 logger = logging.getLogger(__name__)
 
@@ -37,28 +38,21 @@ class Images(hogwild.Task):
         "eval": {"metric": "accuracy", "batch_size": 256},
     }
 
+    @checked
     def __init__(
         self,
-        data: str | None = None,
+        data: str | Path | None = None,
         model: Literal["cnn", "mlp"] = "cnn",
-        width: int = 16,
-        dropout: float = 0.25,
-        size: int | list[int] | None = None,
-        holdout: float | None = None,
-        data_seed: int = 0,
+        width: Count = 16,
+        dropout: Share = 0.25,
+        size: int | Sequence[int] | None = None,
+        holdout: Share | None = None,
+        data_seed: Natural = 0,
         eval_split: Literal["train", "val", "test"] | None = None,
-        eval_data: str | None = None,
+        eval_data: str | Path | None = None,
         images_key: str | None = None,
         labels_key: str | None = None,
     ) -> None:
-        if model not in ("cnn", "mlp"):
-            raise hogwild.InputError(f"task.model = {model!r} is unknown. Choose 'cnn' or 'mlp'.")
-        for name, share in {"dropout": dropout, "holdout": holdout or 0}.items():
-            if not 0 <= share < 1:
-                raise hogwild.InputError(f"task.{name} = {share} should be at least 0 and less than 1.")
-        for name, value, least in [("width", width, 1), ("data_seed", data_seed, 0)]:
-            if value < least:
-                raise hogwild.InputError(f"task.{name} = {value} should be at least {least}.")
         self.data, self.eval_data, self.eval_split = data, eval_data, eval_split
         self.model, self.width, self.dropout = model, width, dropout
         self.size = None if size is None else as_size(size, "task.size")
@@ -66,9 +60,10 @@ class Images(hogwild.Task):
         self.keys = {role: key for role, key in {"images": images_key, "labels": labels_key}.items() if key}
 
     def prepare(self) -> None:
-        kept = json.loads(self.context.artifacts.get(ARTIFACT, b"{}"))
+        kept = artifacts.recall(self, ARTIFACT)
         splits = self._read(self.size or (kept["shape"][1:] if kept else None))
-        self.train, self.val = splits["train"], self._choose_evaluation(splits)
+        self.train = splits["train"]
+        scored, self.val = self._choose_evaluation(splits)
         assert self.train.labels is not None
         # A finished run's outputs keep their meaning, whatever has since been added to the data.
         self.classes: list[int | str] = kept.get("classes") or np.unique(self.train.labels).tolist()
@@ -84,8 +79,16 @@ class Images(hogwild.Task):
                     f"The model is for images of {self.shape} (channels, height, width), but "
                     f"{self.eval_data or self.data} has some of {split.pixels.shape}. Make them alike."
                 )
-        content = {"format": 1, "classes": self.classes, "shape": self.shape}
-        self.context.artifacts[ARTIFACT] = json.dumps(content).encode()
+        artifacts.keep(self, ARTIFACT, classes=self.classes, shape=self.shape)
+        logger.info(
+            f"{len(self.train.rows):,} training images of {' x '.join(map(str, self.shape))} in "
+            f"{len(self.classes):,} classes. "
+            + (
+                f"Scores are on {scored}: {len(self.val.rows):,} images."
+                if self.val
+                else "Nothing is scored."
+            )
+        )
 
     def _read(self, size: Size | None) -> dict[str, Split]:
         if self.data is None:
@@ -108,22 +111,25 @@ class Images(hogwild.Task):
             splits["train"], splits["val"] = data.hold_out(splits["train"], share, self.data_seed)
         return splits
 
-    def _choose_evaluation(self, splits: dict[str, Split]) -> Split | None:
+    def _choose_evaluation(self, splits: dict[str, Split]) -> tuple[str, Split | None]:
+        """What to call the split that is scored, and the split."""
         if self.eval_data is not None:
             splits = read_splits(
                 Path(self.eval_data).expanduser(), splits["train"].pixels.shape[1:], self.keys
             )
             if len(splits) == 1 and self.eval_split is None:
-                return splits.popitem()[1]
-        if self.eval_split is None:
-            candidates = [splits[name] for name in ("val", "test") if name in splits]
-            return next((split for split in candidates if split.labels is not None), None)
-        if self.eval_split not in splits:
+                return str(self.eval_data), splits.popitem()[1]
+        present = [name for name in ("val", "test") if name in splits]
+        labelled = [name for name in present if splits[name].labels is not None]
+        name = self.eval_split or next(iter(labelled or (present if self.eval_data else [])), None)
+        if name is None:
+            return "", None
+        if name not in splits:
             raise hogwild.InputError(
                 f"task.eval_split = {self.eval_split!r}, but {self.eval_data or self.data or 'the data'} has "
                 f"only {', '.join(splits)}. Choose one of those, or train with task.holdout to get a 'val'."
             )
-        return splits[self.eval_split]
+        return f"the {name} split", splits[name]
 
     def build_model(self) -> nn.Module:
         rows = self.train.rows[:: max(1, len(self.train.rows) // 256)]

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import hogwild
-from hogwild.config import resolve
+from hogwild.config import read_file, resolve
 from hogwild.workloads.eqa.task import Eqa, rank_of
 from tests.workloads.eqa import upstream
 
@@ -161,11 +162,26 @@ def test_damaged_data_is_named_and_no_row_is_dropped(folder, damage, message):
         whole(prepared(folder).train_data())
 
 
+def test_a_frame_that_a_loader_finds_corrupt_ends_the_run_and_is_named(folder, tmp_path):
+    flip_a_bit(folder)
+    with pytest.raises(hogwild.InputError, match="'h0': frame 4 is corrupt"):
+        hogwild.fit(Eqa(data=folder), workers=1, run_dir=tmp_path / "run")
+
+
+@pytest.mark.parametrize("preset", ["eqa-ques", "eqa-image"])
+def test_the_presets_spell_out_the_defaults(folder, preset):
+    given = read_file(Path(__file__).parents[3] / f"configs/{preset}.toml")
+    defaults = Eqa(data=folder, input_type=given.pop("task")["input_type"]).defaults
+    assert resolve(defaults, given) == resolve(defaults, {})
+
+
 @pytest.mark.parametrize(
     "options",
     [
         {"input_type": "image"},
         {"num_frames": 0},
+        {"num_frames": "5"},
+        {"houses": 2},
         {"cnn": "a.pt", "input_type": "ques"},
         {"files": {"vocabulary": "a"}},
     ],

@@ -1,16 +1,30 @@
+import json
 from collections import defaultdict
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import hogwild
+from hogwild.cli.finished import evaluate, predict
 from hogwild.workloads.eqa import world
 from hogwild.workloads.eqa.task import Eqa
 
+HOUSES = 120
+SETTINGS = {"epochs": 3, "lr": 2e-3, "cache": {"size_mb": 0.5}}
 
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+@pytest.fixture(scope="module", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("seeing") / "run"
+    return hogwild.fit(Eqa(houses=HOUSES, num_frames=1), workers=2, run_dir=run_dir, **SETTINGS)
 
 
 def test_the_world_is_seeded_and_split_by_house():
@@ -44,10 +58,27 @@ def test_it_is_built_once_and_labelled_as_generated(caplog):
     assert (folder / "frames.h5").stat().st_mtime_ns == built_at
 
 
-def test_ranks_learn_from_the_frames_while_the_cache_rotates(tmp_path):
-    settings = {"epochs": 3, "lr": 2e-3, "cache": {"size_mb": 0.5}}
-    seeing = hogwild.fit(Eqa(houses=120, num_frames=1), workers=2, run_dir=tmp_path / "seeing", **settings)
-    blind = hogwild.fit(Eqa(houses=120, input_type="ques"), workers=0, run_dir=tmp_path / "blind", **settings)
+def test_ranks_learn_from_the_frames_while_the_cache_rotates(seeing, tmp_path):
+    blind = hogwild.fit(
+        Eqa(houses=HOUSES, input_type="ques"), workers=0, run_dir=tmp_path / "run", **SETTINGS
+    )
     assert seeing.samples == blind.samples
     assert seeing.eval["accuracy"] > blind.eval["accuracy"] + 0.25
-    assert seeing.cache["loads"] > 120 and seeing.cache["peak_bytes"] <= 2**19
+    assert seeing.cache["loads"] > 2 * HOUSES and seeing.cache["peak_bytes"] <= 2**19
+
+
+def test_eval_and_predict_agree_with_the_run(seeing):
+    def lines(command, *flags):
+        result = CliRunner().invoke(command, [str(seeing.run_dir), *flags], catch_exceptions=False)
+        return [json.loads(line) for line in result.stdout.splitlines()]
+
+    assert lines(evaluate) == [pytest.approx(seeing.eval, abs=1e-4)]
+    questions, _ = world.generate(HOUSES, seed=0)
+    for split, flags in [("test", ["--set", "task.eval_split=test"]), ("val", [])]:
+        rows = lines(predict, *flags)
+        assert [(row["idx"], row["env"], row["answer"]) for row in rows] == [
+            (question.id, question.env, question.answer) for question in questions if question.split == split
+        ]
+        assert all(row["attention"] == [1.0] for row in rows)
+    right = [row["prediction"] == row["answer"] for row in rows]
+    assert np.mean(right) == pytest.approx(seeing.eval["accuracy"])

@@ -69,6 +69,19 @@ def test_a_test_split_is_scored_unless_a_share_is_held_out(tmp_path):
     assert sizes == {"own": (200, 7), "held": (150, 50), "both": (150, 7)}
 
 
+def test_the_log_says_which_split_is_scored(tmp_path, caplog):
+    np.savez(tmp_path / "a.npz", x_train=PIXELS, y_train=LABELS, x_test=PIXELS[:7], y_test=LABELS[:7])
+    with caplog.at_level("INFO", "hogwild"):
+        prepared(data=tmp_path / "a.npz")
+    assert "200 training images of 3 x 8 x 8 in 3 classes. Scores are on the test split: 7" in caplog.text
+
+
+def test_new_data_may_have_an_unlabelled_test_split(hdf5, tmp_path):
+    np.savez(tmp_path / "a.npz", x_train=PIXELS, y_train=LABELS, x_test=PIXELS[:7])
+    assert len(prepared(data=tmp_path / "a.npz").val_data()) == 20
+    assert len(prepared(data=hdf5, eval_data=tmp_path / "a.npz").val_data()) == 7
+
+
 @pytest.mark.parametrize("source", ["hdf5", "folder"])
 def test_data_over_the_budget_gives_the_same_samples_through_the_cache(request, source):
     path = request.getfixturevalue(source)
