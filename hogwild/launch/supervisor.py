@@ -123,7 +123,7 @@ class Supervisor(ExitStack):
             )
 
     def _scale(self, workers: int) -> None:
-        self._run.event("scale", f"Going from {self.workers} ranks to {workers}.")
+        self._run.event("scale", f"The number of ranks goes from {self.workers} to {workers}.")
         before, self.workers = self.workers, workers
         self._placement.resize(0)  # The cores that this run may use can have changed too.
         self._placement.resize(workers)
