@@ -1,7 +1,7 @@
 """TBSM: a DLRM embeds each event, and heads compare the history with the candidate.
 
 Attributes have the names that are the keys of facebookresearch/tbsm's checkpoints. Every module returns
-logits where that model has a last sigmoid.
+logits where that model has a last sigmoid. Events lie feature x time x batch, for the reason in products.py.
 """
 
 import math
@@ -12,15 +12,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hogwild.workloads.tbsm.products import linear, pairwise_dots, transpose
+
 
 def mlp(*sizes: int) -> nn.Sequential:
     """Linear layers with ReLU between them, and DLRM's initial weights."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(sizes):
-        linear = nn.Linear(inputs, outputs)
-        nn.init.xavier_normal_(linear.weight)
-        nn.init.normal_(linear.bias, std=math.sqrt(1 / outputs))
-        layers += [linear, nn.ReLU()]
+        layer = nn.Linear(inputs, outputs)
+        nn.init.xavier_normal_(layer.weight)
+        nn.init.normal_(layer.bias, std=math.sqrt(1 / outputs))
+        layers += [layer, nn.ReLU()]
     return nn.Sequential(*layers[:-1])
 
 
@@ -52,12 +54,19 @@ class Dlrm(nn.Module):
         self.top_l = mlp(width + len(self.pairs) if self.pairs else width * vectors, *top).append(nn.ReLU())
 
     def forward(self, ids: Sequence[Tensor], dense: Tensor) -> Tensor:
-        vectors = [self.bot_l(dense), *(table(each) for table, each in zip(self.emb_l, ids, strict=True))]
-        parts = vectors
+        rows = [table(each.T) for table, each in zip(self.emb_l, ids, strict=True)]
+        vectors = [self.bot_l(dense.transpose(0, 1)), *rows]
         if self.pairs:
-            parts = [vectors[0], *((vectors[i] * vectors[j]).sum(-1, keepdim=True) for i, j in self.pairs)]
-        batch, time = (max(part.shape[axis] for part in parts) for axis in (0, 1))
-        return self.top_l(torch.cat([part.expand(batch, time, -1) for part in parts], dim=-1))
+            joined = pairwise_dots(vectors, self.pairs)
+        else:
+            joined = torch.cat(torch.broadcast_tensors(*rows), dim=2).movedim(2, 0)
+        # The first layer takes the dense vector apart from the rest, so that it is never expanded.
+        first, *later = (layer for layer in self.top_l if isinstance(layer, nn.Linear))
+        own, others = first.weight.tensor_split([vectors[0].shape[2]], dim=1)
+        events = (linear(joined, others) + linear(vectors[0].movedim(2, 0), own, first.bias)).relu_()
+        for layer in later:
+            events = linear(events, layer.weight, layer.bias).relu()
+        return events
 
 
 class Tsl(nn.Module):
@@ -76,10 +85,10 @@ class Tsl(nn.Module):
             candidate = F.linear(candidate, self.A[0])
         if self.inner == "def":
             candidate = candidate @ self.A[0]
-        weights = (history * candidate[:, None]).sum(-1)
+        weights = (history * transpose(candidate)[:, None]).sum(0)
         if self.mlp is not None:
-            weights = self.mlp(weights)
-        return (history * weights[..., None]).sum(1)
+            weights = transpose(self.mlp(transpose(weights)))
+        return transpose((history * weights).sum(1))
 
 
 class Attention(nn.Module):
@@ -92,7 +101,7 @@ class Attention(nn.Module):
         self.attention = nn.MultiheadAttention(self.size, heads, batch_first=True)
 
     def forward(self, history: Tensor, candidate: Tensor) -> Tensor:
-        query = candidate[:, None] @ self.Q[0]
+        query, history = candidate[:, None] @ self.Q[0], history.permute(2, 1, 0)
         return self.attention(query, history @ self.K[0], history @ self.V[0], need_weights=False)[0][:, 0]
 
 
@@ -105,7 +114,7 @@ class Recurrence(nn.Module):
         self.lstm = nn.LSTM(size, size, layers, batch_first=True)
 
     def forward(self, history: Tensor, candidate: Tensor) -> Tensor:
-        return self.lstm(history)[0][:, -1]
+        return self.lstm(history.permute(2, 1, 0))[0][:, -1]
 
 
 class TbsmNet(nn.Module):
@@ -129,9 +138,9 @@ class TbsmNet(nn.Module):
     def forward(self, ids: Sequence[Tensor], dense: Tensor) -> Tensor:
         events = self.dlrm(ids, dense)
         if self.normalize:
-            events = F.normalize(events, dim=-1)
+            events = events * (events * events).sum(0).clamp(min=1e-24).rsqrt()
         history, candidate = events.split([events.shape[1] - 1, 1], dim=1)
-        candidate = candidate.squeeze(1)
+        candidate = transpose(candidate.squeeze(1))
         logits = [
             score(torch.cat([head(history, candidate), candidate], dim=1))
             for head, score in zip(self.ams, self.mlps, strict=True)

@@ -26,8 +26,7 @@ class Splits:
     train: Samples
     scored: Samples | None
     rows: list[int]
-    names_from: Path | None
-    """The prepared folder that has names for the scored samples' users and items."""
+    scored_from: Path | None
 
 
 @dataclass(frozen=True)
@@ -75,9 +74,9 @@ class Source:
             raise hogwild.InputError(
                 f"task.eval_split = {chosen!r}, but {self.data} has no such split. Set task.eval_data."
             )
-        home = files.get(chosen) or files.get("train")
-        named = home.parent if home and (home.parent / folder.NAMES).exists() else None
-        return Splits(splits["train"], splits.get(chosen), list(rows), named)
+        return Splits(
+            splits["train"], splits.get(chosen), list(rows), files.get(chosen) or files.get("train")
+        )
 
     def _read(self, path: Path, split: str, rows: Sequence[int] | None, history: int | None) -> Samples:
         if _is_npz(path):

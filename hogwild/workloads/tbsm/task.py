@@ -98,11 +98,13 @@ class Tbsm(hogwild.Task):
         self.features = len(splits.train.dense_values())
         self.train = Batches(splits.train)
         self.val = None if splits.scored is None else Batches(splits.scored)
-        self._names_from = splits.names_from
+        self._unlabelled = splits.scored_from if splits.scored and splits.scored.labels is None else None
+        home = splits.scored_from and splits.scored_from.parent
+        self._names_from = home if home and (home / folder.NAMES).exists() else None
         self._subjects = None if splits.scored is None else splits.scored.subjects
         # A prepared folder numbers users and items as it finds them, so another one's ids mean other things.
         numbering = None if self.source.data is None else folder.numbering(self.source.data)
-        for other in (kept.get("numbering"), splits.names_from and folder.numbering(splits.names_from)):
+        for other in (kept.get("numbering"), self._names_from and folder.numbering(self._names_from)):
             if numbering and other and other != numbering:
                 raise hogwild.InputError(
                     f"{self.source.eval_data or self.source.data} was prepared from other training events "
@@ -125,7 +127,14 @@ class Tbsm(hogwild.Task):
             heads = [Attention(size, count) if self.model == "mha" else Recurrence(size, self.layers)]
         return TbsmNet(dlrm, heads, size, self.head_mlp, self.normalize)
 
+    def _require_labels(self) -> None:
+        if self._unlabelled:
+            raise hogwild.InputError(
+                f"{self._unlabelled} has no array y to score against. Such data is for hogwild predict."
+            )
+
     def train_data(self) -> Batches:
+        self._require_labels()  # Now, and not at the first evaluation.
         return self.train
 
     def val_data(self) -> Batches | None:
@@ -145,10 +154,9 @@ class Tbsm(hogwild.Task):
         return values if before is None else values | {"ms_per_step": 1000 * (now - before)}
 
     def evaluate(self, model: nn.Module, batches: Iterable[list[Any]]) -> dict[str, Any]:
+        self._require_labels()
         outputs = [(model(ids, dense), labels) for ids, dense, labels, _ in batches]
         logits, labels = (torch.cat(parts).cpu().double() for parts in zip(*outputs, strict=True))
-        if (labels == UNLABELLED).any():
-            raise hogwild.InputError("These samples have no labels to score against. Use hogwild predict.")
         values = {name: value.item() for name, value in _scores(logits, labels).items()}
         return values | {"auc": auc(logits.numpy(), labels.numpy())}
 

@@ -8,45 +8,46 @@ import numpy as np
 
 from hogwild.workloads.vcr.regions import LOCATION
 
-IMAGES = {"train": 1000, "val": 100, "test": 100}
+IMAGES = {"train": 600, "val": 100, "test": 100}
 FEATURES = 32
-NOISE = 0.3
+NOISE = 0.5
 CANDIDATES = 4
-# Per topic: the question, the form of an answer, and each answer with the thing that gives it away.
+KINDS = 5
+# Per topic: the question, the form of an answer, and per kind of scene the answer and what gives it away.
 _TOPICS: list[tuple[list[Any], list[Any], dict[str, str]]] = [
     (
         ["Where", "are", [0, 1], "?"],
         ["At", "the"],
-        {"beach": "sand", "farm": "tractor", "station": "train", "library": "shelf", "pool": "water"},
+        {"beach": "sand", "farm": "barn", "station": "train", "library": "shelf", "rink": "ice"},
     ),
     (
         ["What", "is", [0], "doing", "?"],
         [[0], "is"],
-        {"reading": "book", "painting": "brush", "cycling": "bicycle", "eating": "fork", "calling": "phone"},
+        {"surfing": "board", "digging": "spade", "waiting": "clock", "reading": "book", "skating": "blade"},
     ),
     (
-        ["What", "season", "is", "it", "?"],
-        ["It", "is"],
-        {"spring": "blossom", "summer": "sunshade", "autumn": "pumpkin", "winter": "snow"},
+        ["How", "does", [1], "feel", "?"],
+        [[1], "feels"],
+        {"hot": "sun", "tired": "sweat", "bored": "yawn", "calm": "smile", "cold": "scarf"},
     ),
 ]
 
 
 @dataclass(frozen=True)
 class Scenes:
-    """Stands in for `RegionFiles`. An image has one region per topic, and one that is only noise."""
+    """Stands in for `RegionFiles`. An image has one region per topic, and one or two that are only noise."""
 
     seed: int
     size: int = FEATURES
 
-    def _scene(self, image: str) -> tuple[np.random.Generator, list[int]]:
+    def _scene(self, image: str) -> tuple[np.random.Generator, int]:
         rng = np.random.default_rng([self.seed, *image.encode()])
-        return rng, [int(rng.integers(len(things))) for *_, things in _TOPICS]
+        return rng, int(rng.integers(KINDS))
 
     def __call__(self, image: str) -> dict[str, np.ndarray]:
-        rng, truths = self._scene(image)
-        looks = np.random.default_rng(self.seed).normal(size=(len(_TOPICS), 5, self.size))
-        features = np.concatenate([looks[np.arange(len(_TOPICS)), truths], np.zeros((1, self.size))])
+        rng, kind = self._scene(image)
+        looks = np.random.default_rng(self.seed).normal(size=(KINDS, len(_TOPICS), self.size))
+        features = np.concatenate([looks[kind], np.zeros((rng.integers(1, 3), self.size))])
         features = rng.permutation(features + rng.normal(scale=NOISE, size=features.shape))
         return {
             "features": features[None].astype(np.float32),
@@ -57,8 +58,8 @@ class Scenes:
     def records(self, split: str) -> Iterator[dict[str, Any]]:
         for number in range(IMAGES[split]):
             image = f"{split}-{number}"
-            rng, truths = self._scene(image)
-            for topic, ((question, answer, things), truth) in enumerate(zip(_TOPICS, truths, strict=True)):
+            rng, truth = self._scene(image)
+            for topic, (question, answer, things) in enumerate(_TOPICS):
                 record = {
                     "annot_id": f"{split}-{number * len(_TOPICS) + topic}",
                     "metadata_fn": image,

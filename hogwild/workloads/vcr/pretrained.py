@@ -48,9 +48,12 @@ class Pieces:
 class PretrainedText(nn.Module):
     """The encoder's last states, mapped to the model's width."""
 
-    def __init__(self, name: str, width: int, frozen: bool) -> None:
+    def __init__(self, name: str, width: int, frozen: bool, sparse: bool) -> None:
         super().__init__()
         self.encoder = _load("AutoModel", name).float().train().requires_grad_(not frozen)
+        # A batch has few of the word pieces, and their table is a third of a small encoder's weights.
+        if type(pieces := self.encoder.get_input_embeddings()) is nn.Embedding:
+            pieces.sparse = sparse
         self.project = nn.Linear(self.encoder.config.hidden_size, width)
 
     def forward(self, sequences: Sequences) -> Tensor:

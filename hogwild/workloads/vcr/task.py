@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 ARTIFACT = "vcr.json"
 ANSWERS, RATIONALES, BOTH = "q_a", "qa_r", "q_ar"
+VOCAB_SIZE, MIN_COUNT = 30_000, 2
 TokenLimits = Annotated[list[Annotated[int, Field(ge=8)]], Field(min_length=2, max_length=2)]
 
 
@@ -58,8 +59,8 @@ class Vcr(hogwild.Task):
         mirror: bool = True,
         max_regions: Count = 51,
         max_tokens: TokenLimits | None = None,
-        vocab_size: Count = 30_000,
-        min_count: Count = 2,
+        vocab_size: Count = VOCAB_SIZE,
+        min_count: Count = MIN_COUNT,
         width: Count = 32,
         layers: Count = 2,
         heads: Count = 2,
@@ -71,6 +72,10 @@ class Vcr(hogwild.Task):
     ) -> None:
         if width % heads:
             raise hogwild.InputError(f"task.width = {width} should be a multiple of task.heads = {heads}.")
+        if encoder and (vocab_size, min_count) != (VOCAB_SIZE, MIN_COUNT):
+            raise hogwild.InputError(
+                "task.encoder has a vocabulary of its own. Remove vocab_size and min_count."
+            )
         if eval_data and eval_split:
             raise hogwild.InputError("task.eval_data and task.eval_split both say what to score. Remove one.")
         if data is None and (features or eval_data):
@@ -91,9 +96,9 @@ class Vcr(hogwild.Task):
             logger.warning("No task.data was given, so the scenes and questions are generated.")
         paths = self._paths()
         splits = {split: self._read(path) for split, path in paths.items()}
-        if unlabelled := [example for example in splits["train"] if example.answer == UNLABELLED]:
+        if (line := _first_unlabelled(splits["train"])) is not None:
             problem = "there is no answer_label to train on. Add it, or remove the example."
-            raise line_error(paths["train"], unlabelled[0].line, problem)
+            raise line_error(paths["train"], line, problem)
         self._loads, self._feature_size = self._find_regions(paths, splits)
         if kept and kept["features"] != self._feature_size:
             raise hogwild.InputError(
@@ -108,8 +113,19 @@ class Vcr(hogwild.Task):
         self._texts = {split: Texts(examples, tokenizer) for split, examples in splits.items()}
         self._images = {split: _image_names(splits[split]) for split in self._loads}
         artifacts.keep(self, ARTIFACT, features=self._feature_size, words=words)
-        if not self._texts["train"].rationale_counts.any():
-            logger.warning("%s has no rationales, so only %s is trained.", paths["train"], ANSWERS)
+        self._files = paths
+        self._first_unlabelled = _first_unlabelled(splits.get("scored", []))
+        for split, effect in {
+            "train": f"only {ANSWERS} is trained",
+            "scored": f"{BOTH} is {ANSWERS}",
+        }.items():
+            if split in splits and not self._texts[split].rationale_counts.any():
+                logger.warning("%s has no rationales, so %s.", paths[split], effect)
+
+    def _require_labels(self) -> None:
+        if self._first_unlabelled is not None:
+            problem = "there is no answer_label to score against. Such data is for hogwild predict."
+            raise line_error(self._files["scored"], self._first_unlabelled, problem)
 
     def _paths(self) -> dict[str, Path]:
         if self.data is None:
@@ -126,7 +142,9 @@ class Vcr(hogwild.Task):
         return {"train": train} | ({"scored": scored} if scored else {})
 
     def _read(self, path: Path) -> list[Example]:
-        records = read_json_lines(path) if self.data else enumerate(Scenes(self.data_seed).records(path.name))
+        records = (
+            read_json_lines(path) if self.data else enumerate(Scenes(self.data_seed).records(path.name), 1)
+        )
         return list(parse_examples(path, records))
 
     def _find_regions(
@@ -147,8 +165,9 @@ class Vcr(hogwild.Task):
         return {split: replace(each, size=size) for split, each in files.items()}, size
 
     def build_model(self) -> nn.Module:
+        sparse = self.context.config.sync.local_steps == 1  # Local steps need a private copy of everything.
         text = (
-            PretrainedText(self.encoder, self.width, frozen=not self.encoder_lr_scale)
+            PretrainedText(self.encoder, self.width, frozen=not self.encoder_lr_scale, sparse=sparse)
             if self.encoder
             else WordText(self._words, max(self.max_tokens), self.width)
         )
@@ -167,6 +186,7 @@ class Vcr(hogwild.Task):
         return list(groups.values())
 
     def train_data(self) -> dict[str, Dataset[Sample]]:
+        self._require_labels()  # Now, and not at the first evaluation.
         texts = self._texts["train"]
         rows = {ANSWERS: np.arange(len(texts)), RATIONALES: np.flatnonzero(texts.rationale_counts)}
         return {stream: self._dataset("train", each) for stream, each in rows.items() if len(each)}
@@ -216,9 +236,8 @@ class Vcr(hogwild.Task):
         return {"loss": losses.mean(), "accuracy": right.float().mean()}
 
     def evaluate(self, model: nn.Module, batches: Iterable[dict[str, Any]]) -> dict[str, Any]:
+        self._require_labels()
         texts = self._texts["scored"]
-        if len(unlabelled := texts.ids[texts.answer_labels == UNLABELLED]):
-            raise hogwild.InputError(f"{unlabelled[0]} has no label to score against. Use hogwild predict.")
         losses: dict[str, list[float]] = {ANSWERS: [], RATIONALES: []}
         right: dict[str, dict[str, bool]] = {ANSWERS: {}, RATIONALES: {}}
         for batch in batches:
@@ -252,6 +271,10 @@ class Vcr(hogwild.Task):
                 for place, shares in zip(places, logits.softmax(dim=1).tolist(), strict=True):
                     outputs[place] |= {f"{prefix}_{at}": shares[at] for at in range(counts[place])}
         return outputs
+
+
+def _first_unlabelled(examples: Sequence[Example]) -> int | None:
+    return next((example.line for example in examples if example.answer == UNLABELLED), None)
 
 
 def _image_names(examples: Sequence[Example]) -> np.ndarray:
