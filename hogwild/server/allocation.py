@@ -155,7 +155,7 @@ class _Turn:
         if leases is not None:
             return Grant(cores, gpus, leases)
         self._kept_for.append(job.id)
-        return "next in line: what it needs is kept for it, and later jobs are still on some of it"
+        return "next in line: what it needs is kept for it, but is not free yet"
 
     def _take(self, amounts: Mapping[str, int], ticket: int) -> Leases | None:
         """Leases first and looks afterwards: of two servers that do so together, at most one succeeds."""

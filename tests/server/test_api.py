@@ -153,7 +153,8 @@ def test_other_malformed_or_oversized_requests_get_a_4xx(lab):
     assert lab.http("GET", "/api/v1/jobs", headers={"X-Large": "x" * 20_000}).status_code == 431
     assert lab.http("POST", "/api/v1/jobs/1/scale", content=iter([b" " * 5000])).status_code == 413
     assert lab.http("DELETE", "/api/v1/jobs").status_code == 405
-    head = f"POST /api/v1/jobs HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {lab.state.read_token('token')}"
+    token = lab.state.read_token("token")
+    head = f"POST /api/v1/jobs HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {token}"
     assert raw_status(lab, f"{head}\r\nContent-Length: {10**10}\r\n\r\n".encode()) == 413
     assert raw_status(lab, b"not http\r\n\r\n") == 400
 

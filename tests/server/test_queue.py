@@ -212,7 +212,8 @@ def test_gpus_are_chosen_shared_by_slots_and_avoided_when_others_use_them(new_la
 def test_two_servers_share_the_cores_and_never_book_one_twice(new_lab):
     labs = [new_lab(name=name).start() for name in ("mine", "theirs")]
     cores = "$(taskset -pc $$ | sed 's/.*: //; s/[,-]/ /')"
-    script = f"for c in {cores}; do mkdir on-$c || exit 9; done; sleep 0.05; for c in {cores}; do rmdir on-$c; done"
+    each = f"for c in {cores}; do"
+    script = f"{each} mkdir on-$c || exit 9; done; sleep 0.05; {each} rmdir on-$c; done"
     labs[0].hold("first")
     labs[1].hold("second")
     assert [core["other_leases"] for core in labs[1].client.get("/machine")["cores"]] == [1, 0]
