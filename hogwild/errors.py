@@ -15,7 +15,8 @@ class RunFailed(RuntimeError):
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to a mistyped one, or else all of them."""
     names = sorted(known)
-    if nearest := difflib.get_close_matches(name, names, n=1):
+    swapped = [other for other in names if sorted(other.lower()) == sorted(name.lower())]
+    if nearest := swapped or difflib.get_close_matches(name, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
 

@@ -29,7 +29,7 @@ from hogwild.runs.folder import check_artifacts
 from hogwild.runs.sources import Sources
 from hogwild.shared import arena
 from hogwild.shared.control import Control
-from hogwild.shared.weights import HALF_TYPES, share, sparse_modules
+from hogwild.shared.weights import HALF_TYPES, require_shareable, share, sparse_modules
 from hogwild.task import Context, Task, overrides
 
 _LARGE_TABLE_BYTES = 64 << 20
@@ -77,6 +77,7 @@ def build_model(task: Task, seed: int) -> nn.Module:
         model = task.build_model()
     if not isinstance(model, nn.Module):
         raise InputError(f"build_model() returned a {type(model).__name__}. Return an nn.Module.")
+    require_shareable(model)
     return model
 
 

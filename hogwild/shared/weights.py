@@ -60,7 +60,7 @@ def share(model: nn.Module, *, channels_last: bool = False) -> Weights:
     """Moves a model into the arena, in place."""
     parameters = dict(model.named_parameters())
     buffers = dict(model.named_buffers())
-    _check(parameters, buffers)
+    require_shareable(model)
     keys = _state_dict_keys(model, parameters | buffers)
     table_ids = {id(module.weight) for module in sparse_modules(model).values()}
     narrow = {name: p.dtype for name, p in parameters.items() if p.requires_grad and p.dtype in HALF_TYPES}
@@ -118,8 +118,9 @@ def bind(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         own[name].data = tensor
 
 
-def _check(parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
-    for name, tensor in {**parameters, **buffers}.items():
+def require_shareable(model: nn.Module) -> None:
+    parameters = dict(model.named_parameters())
+    for name, tensor in [*parameters.items(), *model.named_buffers()]:
         if nn.parameter.is_lazy(tensor):
             raise InputError(f"{name} is not initialised. Run the model on one batch before returning it.")
         if tensor.is_meta or tensor.layout != torch.strided:
