@@ -21,7 +21,7 @@ def serve(channel_fd: int, lifeline_fd: int) -> None:
     from hogwild.rank.channel import Channel
 
     with imports.without_scipy_blas():
-        for name in ("optim.updater", "shared.atomic", "data.shuffle"):
+        for name in ("optim.updater", "shared.atomic", "shared.gather", "data.shuffle"):
             import_module(f"hogwild.{name}").load_kernels()
     for name in ("rank.training", "rank.script"):
         import_module(f"hogwild.{name}")

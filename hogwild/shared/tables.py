@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hogwild.shared.gather import gather_rows
 from hogwild.shared.weights import Weights, sparse_modules
 
 RowGradients = dict[str, list[tuple[Tensor, Tensor]]]
@@ -43,12 +44,17 @@ class _Route:
     name: str
     dtype: torch.dtype
     lookups: Lookups
+    converts: bool
 
     def gather(self, module: nn.Embedding | nn.EmbeddingBag, ids: Tensor) -> Tensor:
-        # With max_norm this renormalises the shared rows themselves, as plain torch does.
-        rows = F.embedding(ids, module.weight.detach(), None, module.max_norm, module.norm_type)
-        rows = rows.to(self.lookups.device, self.dtype)
-        if module.weight.requires_grad and torch.is_grad_enabled():
+        table = module.weight
+        if module.max_norm is None:
+            rows = gather_rows(table, ids)
+        else:  # This renormalises the shared rows themselves, as plain torch does.
+            rows = F.embedding(ids, table.detach(), None, module.max_norm, module.norm_type)
+        if self.converts:
+            rows = rows.to(self.lookups.device, self.dtype)
+        if table.requires_grad and torch.is_grad_enabled():
             self.lookups.made.append((self.name, ids, rows.requires_grad_(), module.padding_idx))
         return rows
 
@@ -95,7 +101,10 @@ def host_tables(model: nn.Module, weights: Weights, device: torch.device, *, bag
         host = _HostEmbedding if isinstance(module, nn.Embedding) else _HostEmbeddingBag
         # A subclass keeps its own forward, and reaches ours where it calls super().
         module.__class__ = host if issubclass(host, own) else type(own.__name__, (own, host), {})
-        vars(module)["_route"] = _Route(name, weights.narrow.get(name, module.weight.dtype), lookups)
+        converts = name in weights.narrow or device.type != "cpu"
+        vars(module)["_route"] = _Route(
+            name, weights.narrow.get(name, module.weight.dtype), lookups, converts
+        )
     try:
         yield lookups
     finally:
