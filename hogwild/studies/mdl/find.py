@@ -88,7 +88,7 @@ def _files(folder: Path, puzzle: Puzzle) -> dict[Path, bytes]:
     files = {}
     for name, train in (trained | {FPA: dict(puzzle.given)}).items():
         for split, pairs in {"train": train, "valid": unanswered, "test": unanswered}.items():
-            for side, lines in {"src": pairs.keys(), "dst": pairs.values()}.items():
+            for side, lines in {"src": list(pairs), "dst": list(pairs.values())}.items():
                 text = "".join(" ".join(line) + "\n" for line in lines)
                 files[folder / name / "data" / f"{split}.{side}"] = text.encode()
     return files
@@ -96,7 +96,8 @@ def _files(folder: Path, puzzle: Puzzle) -> dict[Path, bytes]:
 
 def write_tasks(out: Path, names: Sequence[str], sizes: Sequence[int]) -> list[Path]:
     """Writes OUT/<task>/<size>, and returns those folders. No names or no sizes means all of FIND's."""
-    folders, files = [], {}
+    folders: list[Path] = []
+    files: dict[Path, bytes] = {}
     for name in dict.fromkeys(names or FAMILIES):
         family = FAMILIES[name]
         for size in dict.fromkeys(sizes or family.sizes):

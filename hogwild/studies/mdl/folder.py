@@ -17,7 +17,7 @@ from hogwild.errors import InputError
 from hogwild.runs.files import read_json, write_atomically, write_json
 from hogwild.runs.live import hold
 from hogwild.studies.mdl.plan import Training
-from hogwild.studies.mdl.study import Study
+from hogwild.studies.mdl.study import MANIFEST, Study
 
 FORMAT = 1
 # What a resume may change: how much is done, and where, but not what any one training gives.
@@ -32,7 +32,7 @@ class Folder:
     @contextmanager
     def open(self, study: Study) -> Iterator[None]:
         """Starts or resumes the study here, and keeps others out."""
-        manifest = self.path / "study.json"
+        manifest = self.path / MANIFEST
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             used = any(not entry.name.startswith(".") for entry in self.path.iterdir())

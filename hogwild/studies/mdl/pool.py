@@ -1,5 +1,6 @@
 """Running a study: its trainings side by side on the workers, and then its results."""
 
+import gc
 import os
 import signal
 import time
@@ -53,7 +54,7 @@ def run_study(study: Study, children: Children, say: Say) -> tuple[Path, list[di
                 else:
                     _work_here(study, folder, children, say)
         except Stopped:
-            say(f"Stopped. To carry on, repeat the command with --run-dir {folder.path} --resume")
+            say(f"Stopped. To carry on: hogwild mdl --run-dir {folder.path} --resume")
             raise
         return folder.path, _write_results(study, folder)
 
@@ -61,7 +62,7 @@ def run_study(study: Study, children: Children, say: Say) -> tuple[Path, list[di
 def _work(trainer: Trainer, folder: Folder, say: Say) -> None:
     study = trainer.study
     trainings = list(study.plan.trainings())
-    with _arithmetic_of_a_rank(study.config.compute.threads):
+    with _arithmetic_of_a_rank(study.config.compute.threads), _quick_collections():
         for training in folder.claim(trainings):
             started = time.monotonic()
             with folder.run_dir(training, keep=study.mdl.keep_checkpoints) as run_dir:
@@ -70,6 +71,7 @@ def _work(trainer: Trainer, folder: Folder, say: Say) -> None:
                 except RunFailed as error:
                     raise RunFailed(f"{training.name}: {error}") from None
             folder.write(training, record)
+            gc.collect()  # A finished run's parts refer to each other, and would keep its arena.
             done = sum(map(folder.is_done, trainings))
             say(f"{done} of {len(trainings)}: {training.name} took {time.monotonic() - started:.1f} s.")
 
@@ -85,6 +87,18 @@ def _arithmetic_of_a_rank(threads: int) -> Iterator[None]:
     finally:
         torch.set_num_threads(before)
         torch.set_flush_denormal(flushed)
+
+
+@contextmanager
+def _quick_collections() -> Iterator[None]:
+    """Hides all that exists so far from the garbage collector."""
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 def _work_here(study: Study, folder: Folder, children: Children, say: Say) -> None:

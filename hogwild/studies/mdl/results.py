@@ -28,7 +28,7 @@ def _code(sizes: Sequence[int], nats: Sequence[float]) -> dict[str, Any]:
 
 def summarise(plan: Plan, record_of: Callable[[Training], Mapping[str, Any]]) -> list[dict[str, Any]]:
     """One entry per rule, with one run per seed. Lengths are in bits."""
-    records = {}
+    records: dict[tuple[str, int, int], Mapping[str, Any]] = {}
     for training in plan.trainings():
         record = record_of(training)
         records |= {(rule, training.seed, training.block): record for rule in training.rules}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, Subset
 
-from hogwild.config import Config, combine, flatten
+from hogwild.config import Config, combine, flatten, read_file, validate
 from hogwild.data.envs import EnvDataset
 from hogwild.data.seeds import derive_seed, seed_everything
 from hogwild.errors import InputError
@@ -25,6 +25,7 @@ from hogwild.studies.mdl.plan import Mdl, Plan, block_sizes
 from hogwild.task import Task
 from hogwild.workloads import TASKS
 
+MANIFEST = "study.json"
 DEFAULT_TASK = "seq2seq"
 DEFAULT_UPDATES = 3000
 FINGERPRINT_EXAMPLES = 256
@@ -52,7 +53,7 @@ class Subject:
 
         def add(value: Any) -> None:
             if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-                digest.update(value.detach().flatten().contiguous().view(torch.uint8).numpy())
+                digest.update(value.detach().flatten().contiguous().view(torch.uint8).numpy().data)
             elif isinstance(value, Mapping | list | tuple):
                 for item in value.values() if isinstance(value, Mapping) else value:
                     add(item)
@@ -99,7 +100,7 @@ class Study:
 
 def load_study(settings: Mapping[str, Any]) -> Study:
     """`settings` are those of a run, and an [mdl] table."""
-    settings = combine(settings)
+    settings = combine(_resumed(settings), settings)
     mdl = Mdl.of(settings.pop("mdl", {}))
     _check_length(settings)
     rules = None if mdl.rules is None else find_rules(mdl.rules)
@@ -136,6 +137,15 @@ def load_study(settings: Mapping[str, Any]) -> Study:
         )
     _check_learner(subject, predicts=rules is not None)
     return Study(mdl, config, settings.get("batch_size") is not None, plan, subjects, sources)
+
+
+def _resumed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of the study that these resume, if there is one, less the devices that it had."""
+    where = validate({key: settings.get(key) for key in ("run_dir", "resume")})
+    folder = Path(where.run_dir or "").expanduser()
+    if not (where.resume and (folder / MANIFEST).is_file() and (folder / "config.toml").is_file()):
+        return {}
+    return {key: value for key, value in read_file(folder / "config.toml").items() if key != "gpus"}
 
 
 def _check_length(settings: Mapping[str, Any]) -> None:

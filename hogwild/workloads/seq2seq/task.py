@@ -11,6 +11,8 @@ from pydantic import Field
 
 from hogwild import InputError, Task
 from hogwild.readers.text import line_error
+from hogwild.workloads.artifacts import keep, recall
+from hogwild.workloads.options import Count, Share, checked
 from hogwild.workloads.seq2seq import generated, scores
 from hogwild.workloads.seq2seq.corpus import TOKENIZERS, Batch, Corpus, Text
 from hogwild.workloads.seq2seq.decoding import search
@@ -20,8 +22,6 @@ from hogwild.workloads.seq2seq.pairs import SPLITS, find_split, read_pairs
 from hogwild.workloads.seq2seq.vocabulary import Vocabulary, commonest
 
 VOCABULARY = "vocab.json"
-Count = Annotated[int, Field(ge=1)]
-Share = Annotated[float, Field(ge=0, lt=1)]
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 class Seq2Seq(Task):
     """Learns to turn one sequence of words into another. docs/seq2seq.md describes each option."""
 
+    @checked
     def __init__(
         self,
         *,
@@ -98,14 +99,16 @@ class Seq2Seq(Task):
         return values | {"epochs": 4, "lr": 3e-3} if self.generated else values
 
     def prepare(self) -> None:
-        artifacts, init = self.context.artifacts, self.context.config.init
-        if VOCABULARY not in artifacts:
-            if init is not None:
+        if VOCABULARY not in self.context.artifacts:
+            if (init := self.context.config.init) is not None:
                 log.warning(
                     "%s has no vocabulary: its weights fit only the data that they were trained on.", init
                 )
-            artifacts[VOCABULARY] = self._count_words().to_bytes()
-        self.vocabulary = Vocabulary.from_bytes(artifacts[VOCABULARY])
+            keep(self, VOCABULARY, **vars(self._count_words()))
+        stored = recall(self, VOCABULARY)
+        if not all(isinstance(stored.get(side), list) for side in ("source", "target")):
+            raise InputError(f"The run's artifacts/{VOCABULARY} is not one of seq2seq. Give a seq2seq run.")
+        self.vocabulary = Vocabulary(stored["source"], stored["target"])
         if self.pointer and self.vocabulary.source != self.vocabulary.target:
             raise InputError(
                 "The run's vocabulary is not one of task.learner = 'pointer'. Set its own learner."

@@ -1,13 +1,8 @@
-"""The words that a learner knows, their ids, and the file that keeps them with the run."""
+"""The words that a learner knows, and their ids."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
 
-from hogwild import InputError
-
-FORMAT = 1
 PAD, UNK, START, END = range(4)
 MARKERS = 4
 """Ids below this are markers. Text that is spelled like one, such as `<pad>`, is an ordinary word."""
@@ -43,17 +38,3 @@ class Vocabulary:
             else:
                 words.append(self.target[token - MARKERS] if token >= MARKERS else "<unk>")
         return words
-
-    def to_bytes(self) -> bytes:
-        return json.dumps({"format": FORMAT, "source": self.source, "target": self.target}).encode()
-
-    @classmethod
-    def from_bytes(cls, content: bytes) -> Self:
-        try:
-            stored = json.loads(content)
-            newer = stored["format"] > FORMAT
-            if not newer:
-                return cls(list(stored["source"]), list(stored["target"]))
-        except (ValueError, KeyError, TypeError):
-            raise InputError("The run's artifacts/vocab.json is damaged, or is not a seq2seq one.") from None
-        raise InputError(f"The run's artifacts/vocab.json has format {stored['format']}. Upgrade hogwild.")

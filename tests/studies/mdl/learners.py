@@ -46,7 +46,7 @@ class Coin(hogwild.Task):
 
 
 class Faulty(Coin):
-    """The first time that it trains on three tosses, its process dies, or it waits to be stopped."""
+    """The first time that it trains on three tosses, its process dies or hangs, or it waits to be stopped."""
 
     def __init__(self, marker: str, fault: str):
         super().__init__()
@@ -58,8 +58,24 @@ class Faulty(Coin):
                 self.marker.write_text("once")
                 if self.fault == "die":
                     os.kill(os.getpid(), signal.SIGKILL)
+                if self.fault == "hang":
+                    time.sleep(600)
             if self.fault == "wait" and self.marker.exists() and self.marker.read_text() != "over":
-                time.sleep(1)
+                time.sleep(0.3)
+        return super().step(model, batch)
+
+
+class Counting(Coin):
+    """Notes how many descriptors its process has open at each training step."""
+
+    def __init__(self, trace: str):
+        super().__init__()
+        self.counts = trace
+
+    def step(self, model, batch):
+        if model.training:
+            with open(self.counts, "a") as file:
+                print(len(os.listdir("/proc/self/fd")), file=file)
         return super().step(model, batch)
 
 

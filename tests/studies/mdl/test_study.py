@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 import hogwild
 from hogwild import InputError, RunFailed
+from hogwild.cli.finished import predict
 from hogwild.cli.mdl import mdl
 from hogwild.studies.mdl.find import write_tasks
 
@@ -43,12 +44,6 @@ def start(folder, *arguments):
     return subprocess.Popen(
         list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )
-
-
-def finish(process):
-    printed, errors = process.communicate(timeout=150)
-    assert process.returncode == 0, errors
-    return [json.loads(line) for line in printed.splitlines()]
 
 
 def stored(folder):
@@ -141,8 +136,9 @@ def test_a_batch_size_draws_with_replacement_from_the_blocks_so_far(folder, tmp_
 def test_several_ranks_can_train_each_block(folder, tmp_path):
     """However the ranks' steps interleave, many small ones end at the frequency: 2/3 after HHT."""
     arguments = [*task("Coin"), *IN_ORDER, "--given", 3, "--block-size", 3, "--updates", 400, "--lr", 0.1]
-    (line,) = finish(start(folder, *arguments, "--workers", 2, "--ranks-per-block", 2, "--keep-checkpoints"))
-    assert line["description_length"] == pytest.approx(-math.log2(2 / 3 * 2 / 3 * 1 / 3), abs=1e-3)
+    arguments += ["--workers", 4, "--ranks-per-block", 2, "--seeds", 2, "--keep-checkpoints"]
+    lengths = [line["description_length"] for line in study(folder, *arguments)]
+    assert lengths == pytest.approx([-math.log2(2 / 3 * 2 / 3 * 1 / 3)] * 2, abs=1e-3)
     assert "workers = 2" in (folder / "checkpoints/seed0-block1/config.toml").read_text()
 
 
@@ -160,9 +156,8 @@ def test_finds_rules_give_the_same_result_for_any_number_of_workers(folder, tmp_
         2,
     ]
     arguments += ["--set", "task.max_length=3", "--set", "schedule.warmup_steps=2"]
-    workers = start(tmp_path / "side-by-side", *arguments, "--workers", 2)
     lines = study(folder, *arguments)
-    assert finish(workers) == lines
+    assert study(tmp_path / "side-by-side", *arguments, "--workers", 2) == lines
     assert [(line["rule"], line["seed"]) for line in lines] == [
         (r, s) for r in ("hierar", "linear") for s in (0, 1)
     ]
@@ -211,6 +206,39 @@ def test_agreement_needs_every_held_out_input(folder, tmp_path):
     assert outputs == [{"src": "a", "pred": "y"}, {"src": "a a a", "pred": "y"}]
 
 
+def test_a_kept_checkpoint_is_a_run_that_predicts_what_the_study_did(folder, tmp_path):
+    (rules,) = write_tasks(tmp_path, ["add-or-mul"], [5])
+    arguments = ["--set", "task.learner=transformer", "--set", "task.max_length=3", "--updates", 3]
+    study(folder, *arguments, "--rules", rules / "fpa", "--keep-checkpoints")
+    result = CliRunner().invoke(
+        predict,
+        [str(folder / "checkpoints/seed0-block1"), "--set", "task.eval_split=test"],
+        catch_exceptions=False,
+    )
+    answers = {row["source"]: row["prediction"] for row in map(json.loads, result.stdout.splitlines())}
+    outputs = json.loads((folder / "blocks/seed0-block1.json").read_text())["outputs"]
+    assert len(outputs) == 6 and all(answers[output["src"]] == output["pred"] for output in outputs)
+
+
+def test_trainings_leave_no_descriptors_behind(folder, tmp_path):
+    """A worker does thousands of them, and each has an arena of its own."""
+    trace = tmp_path / "trace"
+    study(
+        folder, *task("Counting"), "--set", f"task.trace={trace}", "--given", 1, "--updates", 1, "--seeds", 4
+    )
+    counts = [int(line) for line in trace.read_text().splitlines()]
+    assert len(counts) == 20 and max(counts[2:]) <= counts[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_gpu_gives_the_length_that_the_cpu_does(folder, tmp_path, workers):
+    arguments = [*task("Coin"), "--given", 0, "--block-size", 2, "--updates", 2]
+    (on_gpu,) = study(folder, *arguments, "--gpus", 0, "--workers", workers)
+    (on_cpu,) = study(tmp_path / "cpu", *arguments)
+    assert on_gpu["online_cross_entropy"] == pytest.approx(on_cpu["online_cross_entropy"], abs=1e-4)
+
+
 def test_the_images_task_has_a_description_length(folder):
     arguments = [
         "--task",
@@ -227,10 +255,17 @@ def test_the_images_task_has_a_description_length(folder):
     assert len(line["online_cross_entropy"]) == 1 and 0 < line["online_cross_entropy"][0] < 10
 
 
-def test_the_block_of_a_worker_that_dies_is_trained_again(folder, tmp_path):
-    arguments = [*task("Faulty"), "--set", f"task.marker={tmp_path / 'marker'}", "--set", "task.fault=die"]
+@pytest.mark.parametrize(("fault", "patience_s"), [("die", 600), ("hang", 2)])
+def test_the_block_of_a_lost_worker_is_trained_again(folder, tmp_path, fault, patience_s):
+    arguments = [
+        *task("Faulty"),
+        "--set",
+        f"task.marker={tmp_path / 'marker'}",
+        "--set",
+        f"task.fault={fault}",
+    ]
     arguments += ["--given", 1, "--updates", 3]
-    lines = finish(start(folder, *arguments, "--workers", 2))
+    lines = study(folder, *arguments, "--workers", 2, "--set", f"hang_timeout_s={patience_s}")
     assert (tmp_path / "marker").exists()
     assert lines == study(tmp_path / "undisturbed", *arguments)
 
@@ -252,8 +287,9 @@ def test_an_interrupted_study_resumes_at_its_unfinished_blocks(folder, tmp_path,
     assert sorted(before) == ["seed0-block4.json", "seed0-block5.json"]
 
     marker.write_text("over")
-    assert study(folder, *arguments, "--resume") == study(tmp_path / "undisturbed", *arguments)
+    assert study(folder, "--resume") == study(tmp_path / "undisturbed", *arguments)
     assert before.items() < stamps(folder).items()
+    assert not (folder / ".scratch").exists()
 
 
 def test_a_resume_may_add_seeds_but_not_change_the_study(folder, tmp_path):
@@ -297,6 +333,8 @@ def test_edited_data_is_noticed(folder, tmp_path):
         ([*task("Coin"), "--given", 1, "--set", "epochs=3"], "Give --updates"),
         ([*task("Coin"), "--given", 1, "--set", "schedule.kind=plateau"], "schedule.kind"),
         ([*task("Coin"), "--given", 1, "--workers", 1, "--ranks-per-block", 2], "at least as many --workers"),
+        ([*task("Coin"), "--given", 1, "--set", "sync.local_steps=2"], "sync.local_steps"),
+        ([*task("Coin"), "--given", 1, "--init", "nowhere"], "nowhere"),
         ([*task("Coin"), "--given", 1, "--block-size", 0], "mdl.block_size = 0"),
     ],
 )

@@ -1,8 +1,6 @@
 import numpy as np
-import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
-from hogwild import InputError
 from hogwild.workloads.seq2seq.corpus import TOKENIZERS, Corpus, Text
 from hogwild.workloads.seq2seq.pairs import Pair
 from hogwild.workloads.seq2seq.scores import ROUGE, compare
@@ -47,15 +45,6 @@ def test_only_the_chosen_rows_and_uncut_words_are_counted():
 def test_the_commonest_words_get_ids_that_do_not_depend_on_their_counts():
     assert commonest({"z": 9, "b": 2, "a": 2, "c": 1}, limit=2, min_count=1) == ["a", "z"]
     assert commonest({"z": 9, "b": 2, "a": 2, "c": 1}, limit=9, min_count=2) == ["a", "b", "z"]
-
-
-def test_a_stored_vocabulary_of_format_1_loads_and_others_are_refused():
-    stored = b'{"format": 1, "source": ["a"], "target": ["\\u00e9"]}'
-    assert Vocabulary.from_bytes(stored) == Vocabulary(["a"], ["é"])
-    assert Vocabulary.from_bytes(stored).to_bytes() == stored
-    for content, message in [(b'{"format": 2}', "Upgrade"), (stored[:20], "damaged"), (b"[]", "damaged")]:
-        with pytest.raises(InputError, match=message):
-            Vocabulary.from_bytes(content)
 
 
 def test_the_words_tokenizer_keeps_numbers_and_other_scripts_whole():

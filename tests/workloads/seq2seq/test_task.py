@@ -1,14 +1,14 @@
 import json
 import math
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from click.testing import CliRunner
 
 import hogwild
 from hogwild import InputError
+from hogwild.cli.main import hogwild as commands
 from hogwild.workloads.seq2seq import generated
 from hogwild.workloads.seq2seq.task import Seq2Seq
 
@@ -40,11 +40,8 @@ def fit(task, run_dir, **settings):
 
 
 def command(*arguments):
-    done = subprocess.run(
-        [sys.executable, "-m", "hogwild", *map(str, arguments)], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    done = CliRunner().invoke(commands, list(map(str, arguments)), catch_exceptions=False)
+    assert done.exit_code == 0, done.output
 
 
 def test_names_that_the_vocabulary_lacks_are_copied_by_two_ranks_and_by_predict(tmp_path):
@@ -102,6 +99,21 @@ def test_the_vocabulary_stays_with_the_run_and_with_its_weights(data, tmp_path):
     fit(Seq2Seq(data=data, **SMALL), tmp_path / "second", epochs=1, init=tmp_path / "first")
     assert (tmp_path / "second/artifacts/vocab.json").read_bytes() == stored
     assert json.loads(stored)["target"] == ["a", "b", "c"]
+
+
+def test_a_stored_vocabulary_of_format_1_loads_and_others_are_refused(data):
+    task, stored = (
+        Seq2Seq(data=data, learner="lstm"),
+        b'{"format": 1, "source": ["a"], "target": ["\\u00e9"]}',
+    )
+    task.context.artifacts["vocab.json"] = stored
+    task.prepare()
+    assert (task.vocabulary.source, task.vocabulary.target) == (["a"], ["é"])
+    refused = {b'{"format": 2}': "Upgrade", stored[:20]: "damaged", b'{"format": 1}': "not one of seq2seq"}
+    for content, message in refused.items():
+        task.context.artifacts["vocab.json"] = content
+        with pytest.raises(InputError, match=message):
+            task.prepare()
 
 
 def test_val_share_holds_out_pairs_and_their_words(tmp_path):
