@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from hogwild.config import MAX_WORKERS
 from hogwild.errors import InputError
 from hogwild.runs.files import read_json, write_json
 from hogwild.runs.summary import read_summary
@@ -77,6 +76,8 @@ def read_status(run_dir: Path) -> dict[str, Any]:
 
 def request_scale(run_dir: Path, workers: int) -> None:
     """Asks the run's launcher to add or remove ranks, which it starts to do within a second."""
+    from hogwild.config import MAX_WORKERS  # Here, so that `hogwild status` need not wait for pydantic.
+
     if not 1 <= workers <= MAX_WORKERS:
         raise InputError(f"Cannot scale to {workers} ranks. Give a number from 1 to {MAX_WORKERS}.")
     status = read_status(run_dir)
