@@ -229,7 +229,8 @@ def _without_header(wanted: _Wanted, head: list[Line], positions: Positions) -> 
         widths = Counter(_filled_width(_split(text, separator)) for _, text in head)
         return max(((count, width) for width, count in widths.items() if width > 1), default=(0, 1))
 
-    separator = max(SEPARATORS[:-1], key=lambda separator: fit(separator)[0])
+    # Every row may have a comma inside a cell, as in 4,5. Tabs are seldom inside one.
+    separator = max(SEPARATORS[:-1], key=lambda each: (fit(each)[0], each == "\t", fit(each)[1]))
     if not fit(separator)[0]:
         separator = " "
     width = fit(separator)[1]

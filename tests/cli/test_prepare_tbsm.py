@@ -1,0 +1,184 @@
+import gzip
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hogwild import InputError
+from hogwild.workloads.tbsm.events import read_events
+from hogwild.workloads.tbsm.samples import read_samples
+from tests.workloads.commands import command
+
+START = 1511568000  # 2017-11-25
+
+
+def log(seed=0, count=400):
+    rng = np.random.default_rng(seed)
+    items = (200 * rng.random(count) ** 3).astype(int).tolist()
+    return [(int(rng.integers(12)), item, 50 + item % 7, START + 3660 * at) for at, item in enumerate(items)]
+
+
+EVENTS = log()
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def table(form="{u},{i},{c},{t}\n", header="user,item,category,time\n", events=EVENTS):
+    return header + "".join(
+        form.format(u=u, i=i, c=c, t=t, d=datetime.fromtimestamp(t, UTC)) for u, i, c, t in events
+    )
+
+
+def prepare(content, *flags, out="out"):
+    Path("events").write_bytes(content.encode() if isinstance(content, str) else content)
+    command("prepare", "tbsm", "events", out, "--history", 3, *flags)
+    return {path.stem: read_samples(path) for path in Path(out).glob("*.npz")}
+
+
+def names(out="out"):
+    return json.loads(Path(out, "names.json").read_text())
+
+
+def assert_same(samples, others):
+    for field in ("ids", "labels", "subjects"):
+        np.testing.assert_array_equal(getattr(samples, field), getattr(others, field))
+
+
+def test_each_positive_is_an_event_with_its_users_latest_ones_and_each_negative_is_new_to_the_user():
+    splits, known = prepare(table(), "--min-count", 1), names()
+    trained = {item for _, item, _, _ in EVENTS[:320]}
+    for split, (start, stop) in {"train": (0, 320), "val": (320, 360), "test": (360, 400)}.items():
+        expected = []
+        for at, (user, item, _, _) in [*enumerate(EVENTS)][start:stop]:
+            if earlier := [i for u, i, _, _ in EVENTS[:at] if u == user]:
+                window = [None, None, *earlier, item][-4:]
+                expected.append(str([str(user), [str(i) if i in trained else None for i in window]]))
+        samples = splits[split]
+        users, items, categories = samples.ids
+        found = [
+            str([known["user"][user[0]], [known["item"][i] for i in window]])
+            for user, window in zip(users[::2], items[::2], strict=True)
+        ]
+        assert sorted(found) == sorted(expected)
+        assert samples.labels.tolist() == [1, 0] * len(expected)
+        assert np.array_equal(samples.ids[:, ::2, :-1], samples.ids[:, 1::2, :-1])
+        for (user, item), category in zip(samples.subjects[1::2], categories[1::2, -1], strict=True):
+            user, item = int(known["user"][user]), int(known["item"][item])
+            assert item in {i for _, i, _, _ in EVENTS[start:stop]}
+            assert item not in {i for u, i, _, _ in EVENTS[:stop] if u == user}
+            assert known["category"][category] == str(50 + item % 7)
+
+
+@pytest.mark.parametrize("flags", [[], ["--negatives", "popular"], ["--points-per-user", 3]], ids=str)
+def test_later_events_leave_no_trace_in_the_training_data(flags):
+    later = [(user + 6, item + 100, 99, time) for user, item, _, time in log(seed=1)[320:]]
+    one = prepare(table(), *flags)
+    other = prepare(table(events=later + EVENTS[:320]), *flags, out="other")
+    assert_same(one["train"], other["train"])
+    assert not np.array_equal(one["val"].ids, other["val"].ids)
+    manifests = [json.loads(Path(out, "tbsm.json").read_text()) for out in ("out", "other")]
+    assert len({(str(each["rows"]), each["numbering"]) for each in manifests}) == 1
+
+
+def test_events_of_one_moment_fall_on_one_side():
+    prepare(table(events=[(u, i, c, at // 50) for at, (u, i, c, _) in enumerate(EVENTS)]))
+    manifest = json.loads(Path("out/tbsm.json").read_text())
+    assert manifest["starts"] == {"train": 0, "val": 6, "test": 7}
+    assert manifest["samples"]["val"] == manifest["samples"]["test"] == 100
+
+
+def test_rare_items_share_a_row_and_limits_hold():
+    flags = ["--min-count", 4, "--points-per-user", 2, "--test", 0, "--val", 0, "--until", "2017-11-30"]
+    splits = prepare(table(), *flags)
+    counts = np.bincount([item for _, item, _, time in EVENTS if time < START + 5 * 86400])
+    assert list(splits) == ["train"] and len(splits["train"]) == 12 * 2 * 2
+    candidates = [int(names()["item"][item]) for item in splits["train"].subjects[:, 1]]
+    assert np.array_equal(splits["train"].ids[1, :, -1] > 0, counts[candidates] >= 4)
+
+
+SAVED = {
+    "taobao": table("{u},{i},{c},pv,{t}\n", ""),
+    "decimal commas": table("{u};{i};{c};4,5;{t}\n", ""),
+    "no header": table("{u}\t{i}\t{t}\t{c}\n", ""),
+    "spreadsheet": table(
+        '"{u}";{i};{c};{d:%d.%m.%Y %H:%M}\r\n;;;\r\n', "\ufeffUser ID;Item ID;Category;Date\r\n"
+    ),
+    "title": table("{d:%Y-%m-%dT%H:%M:%SZ}|{c}|{i}|{u}\n\n", "Clicks\n\ntimestamp|genre|movieId|userId\n"),
+    "month first": table("{u},{i},{c},{d:%m/%d/%Y %I:%M %p}\n"),
+    "milliseconds": table("{u}, {i}, {c}, {t}000\n"),
+    "any order": table(events=EVENTS[::-1]),
+    "json lines": table('{{"user": {u}, "item": "{i}", "category": {c}, "time": {t}}}\n', ""),
+    "utf-16": table().encode("utf-16"),
+    "gzip": gzip.compress(table().encode()),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_as_people_save_it_gives_the_same_data(form):
+    clean, saved = prepare(table()), prepare(SAVED[form], out="saved")
+    assert names("saved") == names()
+    for split in ("train", "val", "test"):
+        assert_same(clean[split], saved[split])
+
+
+@pytest.mark.parametrize(
+    ("separator", "headers"),
+    [(",", ("userId,movieId,rating,timestamp\n", "movieId,title,genres\n")), ("::", ("", ""))],
+)
+def test_movielens_takes_its_genres_from_the_table_of_films(separator, headers):
+    films = "".join(f'{i}{separator}"Film, The"{separator}{50 + i % 7}\n' for i in range(200))
+    Path("movies").write_text(headers[1] + films)
+    ratings = table(separator.join(["{u}", "{i}", "4.5", "{t}\n"]), headers[0])
+    assert_same(prepare(ratings, "--items", "movies", out="ml")["train"], prepare(table())["train"])
+    assert not prepare(ratings, out="bare")["train"].ids[2].any()
+    Path("movies").write_text(headers[1] + films.partition("\n")[2])
+    with pytest.raises(InputError, match=r"events, line \d+: the item '0' is not in movies"):
+        prepare(ratings, "--items", "movies", out="lacking")
+
+
+def test_columns_and_the_form_of_dates_can_be_named():
+    flags = ["--user", "who", "--item", 2, "--time", "at", "--category", "k", "--time-format", "%y%j %H%M"]
+    named = prepare(table("{u},{i},{c},{d:%y%j %H%M}\n", "who,what,k,at\n"), *flags, out="named")
+    assert_same(named["test"], prepare(table())["test"])
+
+
+def test_a_later_date_settles_whether_the_day_or_the_month_is_first():
+    for settling, month in [("25/04/2017", 4), ("04/25/2017", 3)]:
+        Path("events").write_text(f"user,item,time\na,b,03/04/2017\na,c,{settling}\n")
+        assert datetime.fromtimestamp(read_events(Path("events")).times[0], UTC).month == month
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        (table() + "1,2,3\n", [], "events, line 402: .* has 3 cells"),
+        (table() + "1,,3,4\n", [], "events, line 402: the item is empty"),
+        (table() + "1,2,3,soon\n", [], "events, line 402: the time 'soon'"),
+        (table() + "1,2,3,nan\n", [], "events, line 402: the time 'nan'"),
+        (table() + "1,2,3,2017-12-24\n", [], "events, line 402: .* a date among numbers"),
+        ("user,item,time\na,b,03/04/2017\n", [], "events, line 2: .* the day or the month first"),
+        (table(header="user,thing,category,time\n"), [], "events, line 1: there is no column for the item"),
+        ("", [], "events is empty"),
+        (table(events=EVENTS[:2]), [], "give no sample"),
+        (table(), ["--val", 0.5, "--test", 0.5], "nothing to train on"),
+        (table(), ["--since", "2030-01-01"], "leave no event"),
+        (table(), ["--until", "soon"], "--until 'soon' is not a time"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_bad_input_is_named_and_leaves_nothing(content, flags, message):
+    with pytest.raises(InputError, match=message):
+        prepare(content, *flags)
+    assert [path.name for path in Path().iterdir()] == ["events"]
+
+
+def test_a_folder_in_use_is_left_alone():
+    before = prepare(table())
+    with pytest.raises(InputError, match="out is there already"):
+        prepare(table(events=log(seed=1)))
+    assert_same(before["train"], read_samples(Path("out/train.npz")))
