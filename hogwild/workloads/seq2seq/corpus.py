@@ -76,7 +76,7 @@ class Text:
         for line, *texts in pairs:
             lines.append(line)
             for (tokens, lengths), text in zip(sides, texts, strict=True):
-                words = tokenize(text)
+                words = tokenize(unicodedata.normalize("NFC", text))  # macOS stores accents apart.
                 tokens.extend(map(places.__getitem__, words))
                 lengths.append(len(words))
         spelled = [b""] * MARKERS + [word.encode(errors="surrogatepass") for word in places]

@@ -47,6 +47,10 @@ def test_the_commonest_words_get_ids_that_do_not_depend_on_their_counts():
     assert commonest({"z": 9, "b": 2, "a": 2, "c": 1}, limit=9, min_count=2) == ["a", "b", "z"]
 
 
+def test_an_accent_is_the_same_however_it_is_stored():
+    assert Text.of([Pair(1, "caf\u00e9", "cafe\u0301")], str.split).all_words() == ["caf\u00e9"]
+
+
 def test_the_words_tokenizer_keeps_numbers_and_other_scripts_whole():
     assert TOKENIZERS["words"]("U.S. firm's 7,000.5 (हिन्दी).") == [
         "U.S",
