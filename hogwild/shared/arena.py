@@ -1,6 +1,5 @@
 """Flat, aligned blocks of shared memory, and tensors that point into them."""
 
-import ctypes
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -9,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hogwild.shared import pages
+
 ALIGN_BYTES = 64
 Tensors = dict[str, Tensor]
-_MADV_HUGEPAGE = 14
 
 
 class SharedFile:
@@ -47,11 +47,9 @@ def shared_storage(label: str, size_bytes: int) -> torch.UntypedStorage:
 
 
 def map_storage(fd: int, size_bytes: int) -> torch.UntypedStorage:
-    storage: torch.UntypedStorage = torch.UntypedStorage._new_shared_fd_cpu(fd, size_bytes)  # type: ignore[attr-defined]
-    # Only a hint: it spares large tables most TLB misses, where the administrator allows it.
-    ctypes.CDLL(None).madvise(
-        ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(size_bytes), _MADV_HUGEPAGE
-    )
+    with pages.next_mapping_aligned(size_bytes):
+        storage: torch.UntypedStorage = torch.UntypedStorage._new_shared_fd_cpu(fd, size_bytes)  # type: ignore[attr-defined]
+    pages.prefer_huge(storage.data_ptr(), size_bytes)
     return storage
 
 
@@ -109,7 +107,12 @@ def template(
 
 
 def shared_zeros(label: str, like: Mapping[str, Tensor]) -> Tensors:
-    return lay_out(like, lambda size_bytes: shared_storage(label, size_bytes))
+    def allocate(size_bytes: int) -> torch.UntypedStorage:
+        storage = shared_storage(label, size_bytes)
+        pages.fill_with_huge(storage.data_ptr(), size_bytes)
+        return storage
+
+    return lay_out(like, allocate)
 
 
 def move_in(label: str, tensors: Mapping[str, Tensor], like: Mapping[str, Tensor] | None = None) -> Tensors:
