@@ -15,7 +15,7 @@ from benchmarks.frame import Report, Row, interleave, report_options, spread, ta
 from benchmarks.tasks import FASHION, RATINGS
 from benchmarks.tasks.options import fashion_option, located, ratings_option
 
-SEARCH_SEEDS = (100, 101)
+SEARCH_SEED = 100
 """Apart from the timed seeds, so that no contender is timed on a run that was chosen for its luck."""
 
 
@@ -58,13 +58,16 @@ class Race:
         self._settings = {"task.name": goal.task} | limits | settings
 
     def best_rate(self, contender: str) -> float:
-        """The rate that takes the fewest steps. A contender's steps cost the same at any rate, and unlike
-        seconds they can be counted on a busy machine."""
-        steps = {}
-        for rate in self._goal.rates:
-            rows = [self._searched(contender, rate, seed) for seed in SEARCH_SEEDS]
-            steps[rate] = statistics.mean(row.get("steps") or 2 * self._goal.max_steps for row in rows)
-        return min(steps, key=steps.__getitem__)
+        """The rate that takes the fewest steps, and of those the best score. A contender's steps cost the
+        same at any rate, and unlike seconds they can be counted on a busy machine."""
+        sign = -1 if self._goal.higher_is_better else 1
+
+        def standing(rate: float) -> tuple[float, float]:
+            row = self._searched(contender, rate, SEARCH_SEED)
+            score = math.inf if row.get("score") is None else sign * row["score"]
+            return round(row["steps"] / self._goal.every_steps) if row.get("steps") else math.inf, score
+
+        return min(self._goal.rates, key=standing)
 
     def _searched(self, contender: str, rate: float, seed: int) -> Row:
         key = self._key | {"stage": "search", "contender": contender, "lr": rate, "round": seed}

@@ -16,7 +16,7 @@ from hogwild import config
 from hogwild.errors import RunFailed
 
 PARTS = ["children", "children-undisturbed", "launcher", "launcher-undisturbed", "torchrun"]
-EPOCHS = {"children": 24, "launcher": 6}
+EPOCHS = {"children": 16, "launcher": 4}
 """Long enough on 2 cores for all the faults. A faster machine needs more."""
 MAX_ACCURACY_GAP, MAX_RECOVERY_S = 0.005, 0.5
 

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import click
 import psutil
 from safetensors.numpy import load_file
 
@@ -60,7 +61,7 @@ class Ordeal:
         self._kills: Counter[str] = Counter()
         self._deaths: list[Death] = []
         self._hang_s: float | None = None
-        self._in_saves = 0
+        self._in_saves, self._began = 0, time.monotonic()
         self._left: list[str] = []
         self._unreadable: list[str] = []
 
@@ -82,7 +83,7 @@ class Ordeal:
                     # The hardest death to repair is a rank's while no fork server is ready.
                     role = "rank" if after_fork_server else role
                     death = self._signal(role, signal.SIGKILL)
-                    self._kills[role] += 1
+                    self._count(role)
                     if role == "rank":
                         self._deaths.append(death)
                     if after_fork_server:
@@ -104,7 +105,7 @@ class Ordeal:
                 if number % 2 == 0:
                     self._wait("a checkpoint", self._saving, every_s=0.001)
                 self._launch.process.kill()
-                self._kills["launcher"] += 1
+                self._count("launcher")
             if self._launch.status() == 0:
                 break
             self._in_saves += self._saving()
@@ -119,6 +120,13 @@ class Ordeal:
                 yield
         finally:
             self._left += offspring.sweep()
+
+    def _count(self, victim: str) -> None:
+        self._kills[victim] += 1
+        seconds = time.monotonic() - self._began
+        click.echo(
+            f"{seconds:.1f} s, step {self._notes.step}: kill {self._kills.total()}, {victim}", err=True
+        )
 
     def _roles(self, count: int) -> list[str]:
         """Each role at least once, if there are kills enough."""
