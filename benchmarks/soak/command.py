@@ -81,7 +81,7 @@ PARTS: dict[str, Callable[[Row], list[Line]]] = {
 @click.option("--leak-jobs", type=click.IntRange(6), default=600, help="Jobs, for `leaks`.")
 @click.option("--finished", type=click.IntRange(2), default=5000, help="Finished jobs, for `history`.")
 @click.option("--records", type=click.IntRange(1), default=1_000_000, help="The long run's, for `history`.")
-@click.option("--rounds", type=click.IntRange(2), default=30, help="Pairs of windows, for `watching`.")
+@click.option("--rounds", type=click.IntRange(2), default=25, help="Pairs of windows, for `watching`.")
 @click.option("--seed", type=int, default=0)
 @report_options
 def main(

@@ -324,10 +324,12 @@ class Scheduler:
         """Decides what has become of a job whose keeper is gone."""
         job_dir = self._state.job_dir(job.id)
         record = attempts.read_record(job, job_dir)
+        ending = outputs.run_status(job)
         if record is not None:
-            ending = outputs.run_status(job)
             job = replace(job, starts=job.starts + 1, progress=outputs.progress(job, ending) or job.progress)
         state, note, counts = _outcome(job, record, keeper_status, rebooted=job.boot_id != boot_id())
+        if state == "failed" and note is None and (record or {}).get("exit_code") == 1:
+            note = outputs.cause(ending)
         ended = state in ENDED
         attempts.clear_away(job_dir)
         self._save(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import sqlite3
 from contextlib import closing
@@ -82,6 +83,22 @@ def test_a_job_that_is_killed_again_and_again_is_given_up(lab):
         os.kill(record["pid"], signal.SIGTERM if start % 2 else signal.SIGKILL)
     assert "killed from outside 5 times" in lab.reaches(job_id, "failed")["note"]
     assert all(map(gone, lab.starts("doomed")))
+
+
+def test_a_server_that_cannot_write_says_so_and_loses_nothing(new_lab):
+    lab = new_lab().start()
+    ends, waits = lab.hold("ends", then="exit 7", workers=2), lab.hold("waits")
+    before = resource.prlimit(lab.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(lab.process.pid, resource.RLIMIT_FSIZE, (0, before[1]))
+    lab.release("ends"), lab.release("waits")
+    until(lambda: lab.client.get("/machine")["problem"])
+    refused = lab.http("POST", "/api/v1/jobs", json=lab.submission({"name": "no", "command": ["true"]}))
+    assert (refused.status_code, lab.starts("waits")) == (503, [])
+    resource.prlimit(lab.process.pid, resource.RLIMIT_FSIZE, before)
+    assert (lab.reaches(ends, "failed")["exit_code"], lab.reaches(waits, "finished")["starts"]) == (7, 1)
+    assert (lab.client.get("/jobs")["total"], lab.client.get("/machine")["problem"]) == (2, None)
+    lab.kill()
+    (lab.folder / "state.log").write_text("")  # Its tracebacks were due.
 
 
 def test_a_second_server_on_one_folder_is_refused(lab):

@@ -112,7 +112,7 @@ def test_a_sweep_ranks_its_trials_and_lists_the_diverged_one_apart(lab):
     assert (ranked["varied"], ranked["mean"]) == ({"lr": 0.01}, pytest.approx(sum(scores) / 2))
     assert ranked["std"] > 0
     assert [job["state"] for job in diverged["jobs"]] == ["failed", "failed"]
-    assert "Look for NaN" in lab.cli("status", diverged["jobs"][0]["id"]).stdout
+    assert lab.cli("ls", "--group=rates").stdout.count("Look for NaN") == 2
     assert "UNFINISHED" in lab.cli("sweep", "--results=rates").stdout
     compared = lab.client.get("/charts", jobs=",".join(str(job["id"]) for job in ranked["jobs"]))
     (line,) = compared["charts"][0]["lines"]

@@ -90,10 +90,11 @@ const Parts = (() => {
       h(".tile", h(".muted.small", label), h("strong", figure), extra, h(".muted.small", detail));
     const total = run.live?.total_steps;
     const { best, cache, staleness } = run;
+    const left = total > run.steps && run.steps > 0 && `, ${duration((run.train_seconds * (total - run.steps)) / run.steps)} left`;
     const asked = cache && cache.hits + cache.misses;
     return h(
       "section.card.tiles",
-      tile("Steps", number(run.steps), total ? `of ${number(total)}` : plural(run.samples, "sample"), total && meter(run.steps / total)),
+      tile("Steps", number(run.steps), total ? `of ${number(total)}${left || ""}` : plural(run.samples, "sample"), total && meter(run.steps / total)),
       best && tile(`Best ${metric}`, number(best.eval[metric]), `at step ${number(best.step)}`),
       tile("Samples a second", number(run.samples_per_s), `over ${duration(run.train_seconds)} of training`),
       tile("Staleness", number(staleness.mean, 3), `p99 ${number(staleness.p99)}, max ${number(staleness.max)}`),
@@ -113,7 +114,7 @@ const Parts = (() => {
     const columns = [
       ["Event", (event) => state(event.event)],
       ["Step", (event) => h("span", { title: moment(event.time) }, number(event.step)), ".number"],
-      ["Message", (event) => event.message, ".wrap"],
+      ["Message", (event) => event.message, ".wrap.lines.small"],
     ];
     return card("Events", "newest first", list.length ? h(".scroll", table(columns, [...list].reverse())) : empty("None so far"));
   }

@@ -10,7 +10,7 @@ const BANDS = "Runs that differ only in their seed are drawn as their mean, with
 
 async function showCharts(ids, grid, box) {
   const drawn = ids.length ? await getCharts(ids) : { charts: [], problems: [] };
-  const nothing = h("section.card", empty("No curves", "None of these runs has recorded a step."));
+  const nothing = h("section.card", empty("No curves", "There is no run with a recorded step to draw."));
   fill(box, drawn.problems.map(notice), !drawn.charts.length && nothing);
   grid.show(drawn.charts);
 }
@@ -65,6 +65,9 @@ export function sweepPage(root, grid, name) {
   return async () => {
     const group = await get(`groups/${name}`);
     const trials = [...group.ranked, ...group.unfinished];
+    // One that has diverged would flatten the curves of all the others.
+    const healthy = trials.filter(({ jobs }) => jobs.every((job) => job.state !== "failed"));
+    const scope = [healthy.length > TRIALS_DRAWN && `The first ${TRIALS_DRAWN} trials are drawn. `, healthy.length < trials.length && "Trials with a failed job are not drawn. "];
     const order = `by the best ${group.metric} of each seed, ${group.mode === "min" ? "lowest" : "highest"} mean first`;
     const none = empty("Nothing to rank yet", "A trial is ranked once all its seeds have finished with a score.");
     document.title = `${name} · hogwild`;
@@ -73,9 +76,9 @@ export function sweepPage(root, grid, name) {
       h(".row", h("h1", name), h("span.muted", plural(trials.length, "trial"))),
       card("Ranking", order, group.ranked.length ? h(".scroll", table(ranking, group.ranked)) : none),
       group.unfinished.length > 0 && card("Unfinished", null, h(".scroll", table([described, seeds], group.unfinished))),
-      h("p.muted", trials.length > TRIALS_DRAWN && `The first ${TRIALS_DRAWN} trials are drawn. `, BANDS),
+      h("p.muted", scope, BANDS),
     );
-    const ids = trials.slice(0, TRIALS_DRAWN).flatMap(({ jobs }) => jobs.map((job) => job.id));
+    const ids = healthy.slice(0, TRIALS_DRAWN).flatMap(({ jobs }) => jobs.map((job) => job.id));
     await showCharts(ids.slice(0, RUNS_DRAWN), grid, problems);
   };
 }

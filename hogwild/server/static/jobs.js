@@ -22,9 +22,11 @@ export const remark = (job) => job.reason ?? job.note ?? (job.state === "failed"
 export const groupTag = (job) => job.group && h("a.tag", { href: `#/sweeps/${job.group}` }, job.group);
 
 export function resources(job) {
-  const size = job.cores.length || job.command ? plural(job.cores.length || job.workers, "core") : plural(job.workers, "rank");
+  const workers = job.workers || 1;
+  const size = job.command ? plural(job.cores.length || workers, "core") : plural(workers, "rank");
+  const shared = !job.command && job.cores.length > 0 && job.cores.length !== workers ? ` on ${plural(job.cores.length, "core")}` : "";
   const gpus = job.gpus.length ? `GPU ${job.gpus.join(", ")}` : job.gpu_count && plural(job.gpu_count, "GPU");
-  return gpus ? `${size}, ${gpus}` : size;
+  return size + shared + (gpus ? `, ${gpus}` : "");
 }
 
 function progress({ progress: done }) {
