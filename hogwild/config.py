@@ -195,6 +195,8 @@ class Sync(Table):
     """`direct` computes on the shared weights, `replica` on a copy. Default: `direct` where possible."""
     local_steps: Count = 1
     """Private updates that a replica makes before it pushes their sum, as one step."""
+    staleness: Literal["auto", "off"] = "auto"
+    """`auto` spreads stale gradients over later steps, by measured staleness. One rank has none."""
 
 
 class Compute(Table):
@@ -217,6 +219,17 @@ class Probe(Table):
     """How many candidates, counting up from `seed`. 1 switches the probe off."""
     share: Annotated[float, Field(gt=0, le=1)] = 0.05
     """The share of an epoch that each trains for."""
+
+
+class Cluster(Table):
+    """The exchange between hosts, under torchrun."""
+
+    interval_s: Positive | None = None
+    """Seconds between rounds. Default: as few as keep the exchange to 4% of a core."""
+    combine: Literal["adaptive", "mean", "sum", "momentum"] = "adaptive"
+    """How the hosts' changes become one. `adaptive` adds those at right angles, and averages equal ones."""
+    timeout_s: Positive = 60.0
+    """A host that has not answered this long after its round was due is lost."""
 
 
 class Config(Table):
@@ -265,6 +278,7 @@ class Config(Table):
     sync: Sync = Sync()
     compute: Compute = Compute()
     probe: Probe = Probe()
+    cluster: Cluster = Cluster()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -163,3 +163,19 @@ class Parent(Line):
 
     def step(self, model, batch):
         time.sleep(3600)
+
+
+class Sparse(Line):
+    """A large table beside the plane. It is slow until the file `gate` exists."""
+
+    def __init__(self, gate: str):
+        super().__init__(800)
+        self.gate = gate
+
+    def build_model(self):
+        return super().build_model().insert(0, nn.Embedding(100_000, 16, sparse=True))
+
+    def step(self, model, batch):
+        inputs, targets, self.indices = batch
+        time.sleep(0 if os.path.exists(self.gate) or not model.training else 1)
+        return F.mse_loss(model[1:](inputs + 0.1 * model[0](100 * self.indices)[:, :4])[:, 0], targets)

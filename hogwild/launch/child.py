@@ -14,6 +14,7 @@ from typing import NoReturn
 import torch
 from threadpoolctl import threadpool_limits
 
+from hogwild.cluster import exchange
 from hogwild.errors import InputError, RunFailed
 from hogwild.launch import lifeline, shipping
 from hogwild.metrics.wire import Address, Sender
@@ -64,9 +65,15 @@ def _play(order: Message, channel: Channel) -> None:
     if role == "loader":
         roles.serve_cache(order["index"], channel)
         return
+    if role == "exchanger":
+        assert roles.link is not None
+        exchange.serve(roles.link, roles.weights, roles.host, roles.config.cluster, channel)
+        return
     slot = Slot(roles.control, order["index"] if role == "rank" else at.EVALUATOR, channel.nudge)
     with Sender(address) as sender:
-        post = Post(slot, cuda.select(order["gpu_uuid"]), run_dir, sender.send)
+        post = Post(
+            slot, cuda.select(order["gpu_uuid"]), run_dir, sender.send, first_rank=roles.host.first_rank
+        )
         if role == "evaluator":
             evaluator.serve(roles, post, channel)
         else:

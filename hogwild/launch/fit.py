@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hogwild.cluster.hosts import require_alone
 from hogwild.config import combine, resolve
 from hogwild.errors import InputError
 from hogwild.launch.children import Children
@@ -21,6 +22,7 @@ def fit(task: Task, **settings: Any) -> Result:
     SIGTERM it writes a checkpoint, and then lets the signal take its course.
     """
     importer.stop_if_importing(task)
+    require_alone("fit")
     if not isinstance(task, Task):
         raise InputError(f"fit() was given {task!r}. Give it an instance of a subclass of hogwild.Task.")
     if "task" in combine(settings):

@@ -109,6 +109,10 @@ class Keeper:
         if not evaluate:
             self.request = None
 
+    def _run_steps(self, steps: int) -> int:
+        """The steps of the whole run, when this launcher's ranks have made these."""
+        return steps
+
     def _owe_eval(self) -> None:
         self.skipped_evals += bool(self._eval_owed or self.request or self._unsaved_best)
         self._eval_owed = True
@@ -152,7 +156,10 @@ class Keeper:
         self._blueprint.snapshot.refresh()
         self._eval_owed = False
         self.request = Request(
-            steps, self.timetable.epoch_of(steps), self._closing, self._control.train_seconds()
+            self._run_steps(steps),
+            self.timetable.epoch_of(steps),
+            self._closing,
+            self._control.train_seconds(),
         )
         self.evaluate(self.request)
 
@@ -163,7 +170,7 @@ class Keeper:
             return
         parts = {"weights": blueprint.roles.weights.tensors, "optimizer": dict(blueprint.optimizer_state)}
         if self._config.workers and not self._closing:
-            parts = {name: _copy(tensors) for name, tensors in parts.items()}
+            parts = {name: private_copy(tensors) for name, tensors in parts.items()}
         if blueprint.cache is not None:
             parts["optimizer"][ENV_SIZES] = torch.tensor(blueprint.cache.columns()[0])
         self._control.words[at.ERA] += 1
@@ -214,7 +221,7 @@ class Keeper:
         self._event("checkpoint", f"Wrote {path.name}.")
 
 
-def _copy(tensors: Tensors) -> Tensors:
+def private_copy(tensors: Tensors) -> Tensors:
     mirror = arena.Mirror(tensors, arena.private_storage)
     mirror.refresh()
     return mirror.tensors

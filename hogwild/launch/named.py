@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from hogwild.cluster.hosts import from_torchrun
 from hogwild.config import Config, combine, flatten, validate
 from hogwild.launch.children import Children
 from hogwild.launch.display import messages
@@ -31,6 +33,10 @@ def launch_named(
         with uncollected():
             from hogwild.launch.tasks import train
 
+        if (host := from_torchrun()) is not None:
+            from hogwild.launch import hosts
+
+            return hosts.train(host, settings, partial(_load, tasks=tasks, default=default), children)
         task, config, sources, earlier = _load(settings, tasks, default)
         with messages(config.log.quiet):
             return train(task, config, sources, earlier, children, owned=True)

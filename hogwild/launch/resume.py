@@ -22,7 +22,7 @@ _LIMITS = ("epochs", "max_steps", "eval.patience", "eval.target")
 _FREE = (
     *_LIMITS,
     *("workers", "gpus", "compute.threads", "cache.loaders"),
-    *("log", "checkpoint", "max_restarts", "restart_window_s", "hang_timeout_s"),
+    *("log", "checkpoint", "cluster", "max_restarts", "restart_window_s", "hang_timeout_s"),
 )
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,10 @@ class Earlier:
     summary: Result | None
     checkpoint: Checkpoint
     damaged: list[tuple[Path, str]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.state = self.checkpoint.state
+        """On one host of several, its own part of the checkpoint's."""
 
     def sources(self) -> Sources:
         return Sources.load(self.run_dir / "code")
@@ -88,7 +92,7 @@ class Earlier:
 
     def restore(self, blueprint: Blueprint) -> None:
         """Fills the arena and the control block. It changes nothing on disk."""
-        state, config = self.checkpoint.state, blueprint.config
+        state, config = self.state, blueprint.config
         if state["own_loop"] != blueprint.own_loop:
             raise InputError(
                 f"The run in {self.run_dir} was made by {'spawn' if state['own_loop'] else 'a Task'}."
@@ -124,7 +128,7 @@ class Earlier:
                 tensors[name].copy_(file.get_tensor(name))
 
     def _restore_position(self, blueprint: Blueprint, training: Training) -> dict[str, Any]:
-        state, config, plan = self.checkpoint.state, blueprint.config, blueprint.plan
+        state, config, plan = self.state, blueprint.config, blueprint.plan
         horizon = {
             key: state["schedule"][key]
             for key in ("total_steps", "step_size")
@@ -137,7 +141,7 @@ class Earlier:
         envs_may_differ = blueprint.cache is not None and "data" in config.allow_change
         if state["order"] == blueprint.position["order"] and not envs_may_differ:
             plan.shift = state["shift"]
-            if blueprint.cache is not None:
+            if blueprint.cache is not None and "hosts" not in self.checkpoint.state:
                 with self.checkpoint.open("optimizer") as file:
                     saved, sizes = file.get_tensor(ENV_SIZES).numpy(), blueprint.cache.columns()[0]
                 sizes[:] = saved if len(saved) == len(sizes) else 0
@@ -155,15 +159,18 @@ class Earlier:
             log.warning("A checkpoint is damaged: %s", problem)
             checkpoints.set_aside(path)
         state = self.checkpoint.state
-        unfinished = set(state["unfinished_steps"])
+        hosts = state.get("hosts", [state])
 
         def keep(record: logs.Record) -> bool:
             step = record["step"]
+            if record["time"] < state.get("launched_at", 0):  # That launch has rewound these already.
+                return True
             if record["kind"] != "train":
                 return record["kind"] != "eval" or step <= state["steps"]
             if state["own_loop"]:
                 return bool(step <= state["updates_begun"])
-            return step <= state["next_step"] and step - 1 not in unfinished
+            ticket, index = divmod(step - 1, len(hosts))
+            return ticket < hosts[index]["next_step"] and ticket not in hosts[index]["unfinished_steps"]
 
         logs.rewind(self.run_dir, keep)
 

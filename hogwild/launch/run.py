@@ -22,6 +22,7 @@ from hogwild.runs import checkpoints, live
 from hogwild.runs.files import strict
 from hogwild.runs.summary import Result
 from hogwild.shared import layout as at
+from hogwild.shared.control import Counts
 
 REPORT_S = 1.0
 _LEVELS = {"restart": logging.WARNING, "warning": logging.WARNING, "checkpoint": logging.DEBUG}
@@ -73,7 +74,8 @@ class Run(ExitStack):
         self.latest: dict[int, Record] = {}
         """Each rank's newest record."""
         self.board = Scoreboard(self.config, resumed and resumed["scores"])
-        self.keeper = Keeper(blueprint, run_dir, self._state, self.event)
+        self.keeper = self._make_keeper()
+        self._launched_at = time.time()
         self._eval: dict[str, float | None] = {}
         self._warned: set[str] = set()
         self._report_at, self._skipped_before = 0.0, self.control.counts().skipped_steps
@@ -85,9 +87,19 @@ class Run(ExitStack):
         if resumed is not None:
             self._take_up(resumed)
 
+    def _make_keeper(self) -> Keeper:
+        return Keeper(self.blueprint, self.run_dir, self._state, self.event)
+
+    def counts(self) -> Counts:
+        return self.control.counts()
+
+    @property
+    def total_steps(self) -> int | None:
+        return self.blueprint.total_steps
+
     def conduct(self, crew: Crew, opening: str) -> Result:
         self._crew, self.keeper.evaluate = crew, crew.evaluate
-        total, quiet = self.blueprint.total_steps, self.config.log.quiet
+        total, quiet = self.total_steps, self.config.log.quiet
         try:
             self.event("start", opening)
             with Progress(total, quiet=quiet, interactive=bool(self.config.workers)) as self._progress:
@@ -123,7 +135,7 @@ class Run(ExitStack):
             self.report()
 
     def event(self, event: str, message: str) -> None:
-        self._events.write("event", self.control.counts().steps, event=event, message=message)
+        self._events.write("event", self.counts().steps, event=event, message=message)
         log.log(_LEVELS.get(event, logging.INFO), "%s", message)
 
     def warn_once(self, message: str) -> None:
@@ -170,7 +182,7 @@ class Run(ExitStack):
             self._cache = result.cache
             self._events.write("cache", result.steps, **result.cache)
         state = {"time": time.time(), "pid": os.getpid(), "host": socket.gethostname()}
-        state |= {"workers": self._crew.workers, "total_steps": self.blueprint.total_steps}
+        state |= {"workers": self._crew.workers, "total_steps": self.total_steps}
         try:
             result.write()
             live.publish(
@@ -182,7 +194,7 @@ class Run(ExitStack):
 
     def _result(self, **fields: Any) -> Result:
         control = self.control
-        counts, seconds, first = control.counts(), control.train_seconds(), control.first_step_at()
+        counts, seconds, first = self.counts(), control.train_seconds(), control.first_step_at()
         current = {
             **vars(counts),
             "train_seconds": seconds,
@@ -190,6 +202,7 @@ class Run(ExitStack):
             "restarts": self.restarts,
             "skipped_evals": self.keeper.skipped_evals,
             "staleness": control.staleness(),
+            "staleness_remedy": control.staleness_remedy(),
             "eval": self._eval,
             "best": self.keeper.best,
             "started_at": first and time.time() - (time.monotonic() - first),
@@ -208,6 +221,7 @@ class Run(ExitStack):
             "sizes": None,
             **state,
             **self.blueprint.position,
+            "launched_at": self._launched_at,
             "own_loop": self.blueprint.own_loop,
             "epoch": None if plan is None else plan.epoch_of(pending),
             "shift": 0 if plan is None else plan.shift,
@@ -237,7 +251,7 @@ class Run(ExitStack):
     # The end.
 
     def _close(self) -> None:
-        counts, keeper = self.control.counts(), self.keeper
+        counts, keeper = self.counts(), self.keeper
         if not self.signals.received and not self.blueprint.own_loop and counts.steps == counts.skipped_steps:
             raise Diverged(
                 f"Nothing was trained: the gradient was not finite in any of the {counts.steps} steps. "

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hogwild.cluster.hosts import require_alone
 from hogwild.config import Config, combine, flatten, validate
 from hogwild.data.seeds import random_state_kept
 from hogwild.errors import InputError
@@ -61,6 +62,7 @@ def spawn(
     order of `args`, and returns a dict of scores. The other keywords are config keys, as for `fit`.
     """
     importer.stop_if_importing(None)
+    require_alone("spawn")
     named = {"workers": workers, "gpus": gpus, "run_dir": run_dir, "resume": resume, "max_steps": max_steps}
     given = combine({key: value for key, value in named.items() if value is not None}, settings)
     _check(fn, args, given)

@@ -1,7 +1,7 @@
 """Starting a run that has been built: its folder, its place on the machine, and its crew."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -33,7 +33,14 @@ def ship(blueprint: Blueprint) -> Shipment | None:
     return shipment
 
 
-def start(blueprint: Blueprint, stored: Config, earlier: Earlier | None, children: Children) -> Result:
+def start(
+    blueprint: Blueprint,
+    stored: Config,
+    earlier: Earlier | None,
+    children: Children,
+    make_run: Callable[..., Run] = Run,
+    make_crew: type[Supervisor] = Supervisor,
+) -> Result:
     """`stored` is what config.toml is to hold. `earlier` has been restored into the blueprint."""
     config = blueprint.config
     with ExitStack() as stack:
@@ -47,10 +54,8 @@ def start(blueprint: Blueprint, stored: Config, earlier: Earlier | None, childre
             placement = stack.enter_context(Placement(config.gpus, config.compute.threads))
         signals = stack.enter_context(StopSignals())
         run_dir = stack.enter_context(_folder(blueprint, stored, earlier))
-        run = stack.enter_context(
-            Run(blueprint, run_dir, signals, earlier.checkpoint.state if earlier else None)
-        )
-        crew: Supervisor | Inline = Supervisor(run, children, placement, fds) if shipment else Inline(run)
+        run = stack.enter_context(make_run(blueprint, run_dir, signals, earlier.state if earlier else None))
+        crew: Supervisor | Inline = make_crew(run, children, placement, fds) if shipment else Inline(run)
         stack.enter_context(crew)
         return run.conduct(crew, _opening(blueprint, run_dir, earlier))
 

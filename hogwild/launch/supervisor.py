@@ -81,6 +81,10 @@ class Supervisor(ExitStack):
         self._start("rank", 0)
         return True
 
+    def _environment(self, role: str, index: int) -> dict[str, str]:
+        numbers = {"RANK": str(index), "WORLD_SIZE": str(self.workers)} if role == "rank" else {}
+        return dict.fromkeys(THREAD_VARIABLES, str(self._config.compute.threads)) | numbers
+
     def _start(self, role: str, index: int = 0) -> None:
         config, placement, threads = self._config, self._placement, self._config.compute.threads
         if role == "rank":
@@ -89,9 +93,7 @@ class Supervisor(ExitStack):
         else:
             first = placement.seat(0)
             seat = Seat(placement.helper_cores, first.gpu, first.gpu_uuid)
-        environment = dict.fromkeys(THREAD_VARIABLES, str(threads))
-        if role == "rank":
-            environment |= {"RANK": str(index), "WORLD_SIZE": str(self.workers)}
+        environment = self._environment(role, index)
         if seat.gpu_uuid is not None and not self._blueprint.own_loop:
             environment["CUDA_VISIBLE_DEVICES"] = seat.gpu_uuid
         elif seat.gpu_uuid is not None and "CUDA_VISIBLE_DEVICES" not in os.environ:
@@ -175,7 +177,9 @@ class Supervisor(ExitStack):
     def _handle(self, child: Child, message: Message) -> None:
         match message["kind"]:
             case "record" if message["record"]["kind"] == "train":
-                self._run.latest[message["record"]["rank"]] = message["record"]
+                self._run.latest[message["record"]["rank"] - self._blueprint.roles.host.first_rank] = message[
+                    "record"
+                ]
             case "scored":
                 self._run.scored(message["values"], message["eval_s"])
             case "ready" if self._cache:

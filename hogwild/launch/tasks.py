@@ -20,10 +20,10 @@ def train(
     task: Task, config: Config, sources: Sources, earlier: Earlier | None, children: Children, *, owned: bool
 ) -> Result:
     """An `owned` task is emptied once it has been shipped, so that the launcher keeps no copy of its data."""
-    config = _settle(task, config, earlier)
+    config = settle(task, config, earlier)
     if earlier is not None and (result := earlier.outcome(config)):
         return result
-    prepared, chosen = _prepare(task, config, sources, earlier), None
+    prepared, chosen = prepare(task, config, sources, earlier), None
     if earlier is not None:
         chosen = earlier.checkpoint.state["probe"]
     elif config.probe.seeds > 1:
@@ -41,8 +41,8 @@ def train(
 
 def check(task: Task, config: Config, sources: Sources, earlier: Earlier | None) -> Config:
     """Does all that comes before the first step, and writes nothing."""
-    settled = _settle(task, config, earlier)
-    prepared = _prepare(task, settled, sources, earlier)
+    settled = settle(task, config, earlier)
+    prepared = prepare(task, settled, sources, earlier)
     if config.probe.seeds > 1:
         probe.trial_config(prepared, settled)
     blueprint = _assemble(prepared, settled, earlier)
@@ -51,14 +51,14 @@ def check(task: Task, config: Config, sources: Sources, earlier: Earlier | None)
     return config
 
 
-def _settle(task: Task, config: Config, earlier: Earlier | None) -> Config:
+def settle(task: Task, config: Config, earlier: Earlier | None) -> Config:
     config = fit_to_machine(config)
     if earlier is not None:
         earlier.require_same(config, options.defaults(type(task)))
     return config
 
 
-def _prepare(task: Task, config: Config, sources: Sources, earlier: Earlier | None) -> build.Prepared:
+def prepare(task: Task, config: Config, sources: Sources, earlier: Earlier | None) -> build.Prepared:
     before = earlier.run_dir if earlier else config.init and Path(config.init).expanduser()
     return build.prepare(task, config, sources, folder.read_artifacts(before) if before else {})
 

@@ -27,7 +27,9 @@ class Watch:
         given = config.hang_timeout_s
         helpers = DEFAULT_TIMEOUT_S if given is None else given
         workers = 0.0 if given is None and own_loop else helpers
-        self._timeouts = {"rank": workers, "evaluator": workers, "loader": helpers, "collector": helpers}
+        self._timeouts = {"rank": workers, "evaluator": workers} | dict.fromkeys(
+            ("loader", "collector", "exchanger"), helpers
+        )
         self._seen: WeakKeyDictionary[Child, _Sighting] = WeakKeyDictionary()
         self._looked_at, self._hurried = time.monotonic(), False
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hogwild.optim import rules
+from hogwild.optim.staleness import local_share
 from hogwild.optim.state import Group
 from hogwild.rank.loop import Gradient, Rank
 from hogwild.shared.sync import Replica
@@ -55,8 +56,11 @@ class LocalRank(Rank):
         self.sync.change_as_gradient()
         return Gradient(1.0, values)
 
-    def apply(self, rate: float, scale: float, norm: float) -> None:
-        self.updater.apply(1.0, 1.0)
+    def apply(self, rate: float, scale: float, norm: float, staleness: int, usual: float) -> None:
+        share = local_share(usual)
+        self.updater.apply(share, 1.0)
+        if usual:
+            self.slot.count_remedy(share, 0.0)
 
     def recover(self) -> None:
         super().recover()

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hogwild.cluster.exchange import Link
+from hogwild.cluster.hosts import Host
 from hogwild.config import Config, Schedule
 from hogwild.data.cache_readers import Abandoned
 from hogwild.data.feed import Work
@@ -16,6 +18,7 @@ from hogwild.data.seeds import derive_seed, seed_everything
 from hogwild.errors import InputError, RunFailed
 from hogwild.metrics.meter import Meter, Totals
 from hogwild.optim import schedule as schedules
+from hogwild.optim.staleness import Gauge, spread
 from hogwild.optim.updater import Updater
 from hogwild.rank.scoring import with_autocast
 from hogwild.shared import cuda
@@ -41,12 +44,13 @@ class Rank:
         start, unchecked = perf_counter(), True
         with suppress(Abandoned):
             for work in feed:
-                batches = self._fetch(work)
+                step = self.host.step_of(work.ticket)
+                batches = self._fetch(work, step)
                 fetched = perf_counter()
 
                 read_at = slot.words[at.ENTERED]
                 sync.pull()
-                rate = schedules.factor(self.schedule, work.ticket) * slot.control.floats.item(at.LR_SCALE)
+                rate = schedules.factor(self.schedule, step) * slot.control.floats.item(at.LR_SCALE)
                 gradient = self.compute(batches, rate)
                 computed = perf_counter()
 
@@ -60,7 +64,7 @@ class Rank:
                 assert entered is not None
                 staleness, era = entered - int(read_at), slot.words[at.ERA]
                 if finite:
-                    self._push(rate, gradient.scale, norm)
+                    self._push(rate, gradient.scale, norm, staleness)
                 else:
                     self._skip(work)
                 updater.clear()
@@ -71,7 +75,7 @@ class Rank:
 
                 meter.enter_era(era, start)
                 totals = meter.totals(work.stream)
-                totals.add_step(work.ticket + 1, work.epoch, samples, self.config.lr * rate)
+                totals.add_step(step + 1, work.epoch, samples, self.config.lr * rate)
                 totals.add_times(fetched - start, computed - fetched, pushed - computed)
                 _report(totals, gradient, norm, staleness)
                 meter.count_step()
@@ -87,20 +91,23 @@ class Rank:
         meter: Meter,
         config: Config,
         schedule: Schedule,
+        host: Host,
+        link: Link | None,
     ) -> None:
         self.task, self.sync, self.updater, self.slot, self.meter = task, sync, updater, slot, meter
-        self.config, self.schedule = config, schedule
+        self.config, self.schedule, self.host, self._link = config, schedule, host, link
         self._context, self._generator = task.context, cuda.generator(sync.device)
         self._move = mover(sync.device, config.compute.channels_last)
         self._step: Callable[[Any, Any], Any] = with_autocast(task.step, config, sync.device)
         self._seed = derive_seed(config.seed, "steps")
         self._after_update = overrides(task, "after_update")
+        self._gauge = Gauge(slot.control.floats[at.GAUGE :][:2]) if config.sync.staleness == "auto" else None
         self._skipped_in_a_row = 0
 
-    def _fetch(self, work: Work) -> list[tuple[Any, int]]:
+    def _fetch(self, work: Work, step: int) -> list[tuple[Any, int]]:
         context = self._context
-        context.step, context.epoch, context.stream = work.ticket, work.epoch, work.stream
-        seed_everything(self._seed + work.ticket, self._generator)
+        context.step, context.epoch, context.stream = step, work.epoch, work.stream
+        seed_everything(self._seed + step, self._generator)
         return list(work.batches)
 
     def compute(self, batches: list[tuple[Any, int]], rate: float) -> Gradient:
@@ -121,17 +128,23 @@ class Rank:
             total += weight
         return Gradient(1 / total if total and len(batches) > 1 else 1.0, values)
 
-    def _push(self, rate: float, scale: float, norm: float) -> None:
+    def _push(self, rate: float, scale: float, norm: float, staleness: int) -> None:
         self._skipped_in_a_row = 0
-        self.apply(rate, scale, norm)
+        self.apply(rate, scale, norm, staleness, self._gauge.add(staleness) if self._gauge else 0.0)
         self.sync.push_buffers()
         if self._after_update:
             rows = self.updater.touched_rows()
             self.sync.on_shared_weights(lambda model: self.task.after_update(model, rows))
+        if self._link is not None and self._link.touched:
+            self._link.mark(self.updater.touched_rows(), self.sync.trained)
 
-    def apply(self, rate: float, scale: float, norm: float) -> None:
-        limit = self.config.optim.clip_norm
-        self.updater.apply(rate, scale if limit is None else scale * min(1.0, limit / (norm + 1e-6)))
+    def apply(self, rate: float, scale: float, norm: float, staleness: int, usual: float) -> None:
+        """`usual` is the run's staleness of late, or 0 if nothing is to be done about it."""
+        if (limit := self.config.optim.clip_norm) is not None:
+            scale *= min(1.0, limit / (norm + 1e-6))
+        remedy = spread(staleness, usual)
+        if self.updater.apply(rate, scale, remedy):
+            self.slot.count_remedy(*remedy)
 
     def recover(self) -> None:
         """Undoes what a batch that was not finite has left in this process."""

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 import torch
 
+from hogwild.cluster.exchange import Link
+from hogwild.cluster.hosts import Host
 from hogwild.config import Config
 from hogwild.metrics.logs import Record, RecordLog
 from hogwild.rank.channel import Channel
@@ -28,10 +30,12 @@ class Post:
     send: Callable[[Record], object]
     inline: bool = False
     """It is the launcher, the only rank and the evaluator in one."""
+    first_rank: int = 0
 
     @property
     def rank(self) -> int | None:
-        return None if self.slot.rank == at.EVALUATOR else self.slot.rank
+        """Numbered across all hosts."""
+        return None if self.slot.rank == at.EVALUATOR else self.first_rank + self.slot.rank
 
     def open_log(self) -> RecordLog:
         return RecordLog(self.run_dir, f"train_{self.rank}", self.send)
@@ -52,6 +56,9 @@ class Roles(ABC):
     """The copy that the evaluator scores; None in a run without evaluation."""
     trial: bool = False
     """Only the run's score is wanted: it writes no checkpoint, and the user hears none of its records."""
+    host: Host = field(default_factory=Host)
+    link: Link | None = None
+    """To the other hosts, if there are any."""
 
     @abstractmethod
     def attach(self, post: Post) -> AbstractContextManager[Worker]:

@@ -140,8 +140,9 @@ class _Worker:
             work = feed.claimed(training.train, training.plan, task, config, slot, self.reader)
         updater = Updater(training.groups, self._sync.trained)
         with self._post.open_log() as log, torch.enable_grad():
-            meter = Meter(log, slot.rank, config.log, perf_counter())
+            meter = Meter(log, training.host.first_rank + slot.rank, config.log, perf_counter())
             parts: tuple[Any, ...] = task, self._sync, updater, slot, meter, config, training.schedule
+            parts += training.host, training.link
             rank = LocalRank(*parts, groups=training.local_groups) if training.local_groups else Rank(*parts)
             slot.beat()
             try:

@@ -29,6 +29,8 @@ class Checkpoint:
     step: int
     keys: dict[str, str]
     state: dict[str, Any]
+    digest: str
+    """Of the weights."""
 
     def open(self, part: str) -> Any:
         return safe_open(self.path / f"{part}.safetensors", "pt")
@@ -55,6 +57,11 @@ def _entries(run_dir: Path) -> list[tuple[re.Match[str], Path]]:
     ]
 
 
+def next_path(run_dir: Path, kind: str, step: int) -> Path:
+    serial = 1 + max((int(match[2]) for match, _ in _entries(run_dir)), default=0)
+    return run_dir / "checkpoints" / f"{kind}-{serial:06d}-step{step}"
+
+
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -76,8 +83,7 @@ def write(
 ) -> Path:
     """Raises OSError if the disk is full, and then leaves the folder as it was."""
     folder, partial = run_dir / "checkpoints", run_dir / "checkpoints" / ".partial"
-    serial = 1 + max((int(match[2]) for match, _ in _entries(run_dir)), default=0)
-    path = folder / f"{kind}-{serial:06d}-step{step}"
+    path = next_path(run_dir, kind, step)
     shutil.rmtree(partial, ignore_errors=True)  # A killed launcher's.
     try:
         partial.mkdir(parents=True)
@@ -115,7 +121,9 @@ def verify(path: Path) -> Checkpoint:
     for name, digest in manifest["sha256"].items():
         if not (path / name).is_file() or _sha256(path / name) != digest:
             raise InputError(f"{path / name} is missing or does not match its checksum.")
-    return Checkpoint(path, manifest["step"], manifest["keys"], manifest["state"])
+    return Checkpoint(
+        path, manifest["step"], manifest["keys"], manifest["state"], manifest["sha256"]["weights.safetensors"]
+    )
 
 
 def newest(run_dir: Path, kind: str, on_damage: Callable[[Path, str], None]) -> Checkpoint | None:
