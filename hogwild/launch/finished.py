@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from hogwild.config import combine, flatten
@@ -77,6 +78,7 @@ def reopen(
         if config.gpus:
             find_gpus(config.gpus)
             cuda.require_support()
+        torch.set_num_threads(config.compute.threads)  # A thread per core crawls on a machine that is in use.
         build.begin(task, config, folder.read_artifacts(run_dir))
         if not (data := build.load_data(task, "val_data")):
             raise InputError(f"{type(task).__name__} has no val_data() to run on. Add it, and give --task.")
