@@ -1,13 +1,15 @@
-"""What the ranks of a chaos run tell the process that kills them."""
+"""What the ranks of a chaos run tell the process that kills them.
+
+Each successor imports this before its first step, so it imports none of the harness.
+"""
 
 import json
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-
-from benchmarks.frame.launcher import read_records
 
 
 class Notes:
@@ -41,9 +43,13 @@ class Notes:
 
     def first_step_after(self, moment: float, rank: int | None = None, not_pid: int = 0) -> float | None:
         """When the first new process of that rank, or of any, finished its first step."""
-        notes = (note for note in read_records(self._first_steps) if note["pid"] != not_pid)
+        notes = (note for note in self._read() if note["pid"] != not_pid)
         times = [note["time"] for note in notes if note["time"] > moment and rank in (None, note["rank"])]
         return min(times, default=None)
 
     def newest_pids(self) -> dict[int, int]:
-        return {note["rank"]: note["pid"] for note in read_records(self._first_steps)}
+        return {note["rank"]: note["pid"] for note in self._read()}
+
+    def _read(self) -> list[dict[str, Any]]:
+        lines = self._first_steps.read_bytes().split(b"\n")[:-1] if self._first_steps.exists() else []
+        return [json.loads(line) for line in lines]
