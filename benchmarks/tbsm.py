@@ -48,11 +48,14 @@ def main() -> None:
 
 @main.command()
 @comparison.workers_option
-@comparison.rounds_option(9)
+@comparison.rounds_option(7)
 @click.option("--seconds", type=click.FloatRange(min=0.1), default=1.0, help="The length of a turn.")
+@click.option("--warmup", type=click.FloatRange(min=0.1), default=3.0, help="Seconds before the first turn.")
 @scale_option
 @report_options
-def speed(workers: int, rounds: int, seconds: float, scale: float, out: Path, fresh: bool) -> None:
+def speed(
+    workers: int, rounds: int, seconds: float, warmup: float, scale: float, out: Path, fresh: bool
+) -> None:
     """Samples/s beside one process with torch's Adagrad, on one thread and on as many as there are ranks."""
     report, case = Report("tbsm-speed", out, fresh), {"scale": scale, "workers": workers}
     report.drop(**case)
@@ -65,6 +68,7 @@ def speed(workers: int, rounds: int, seconds: float, scale: float, out: Path, fr
         for name, (kind, cores) in contenders.items():
             runners[name] = stack.enter_context(turns.Runner(kind, settings | {"workers": cores}))
             runners[name].warm_up()
+            runners[name].turn(0.1, warmup)  # The first touch of each page of the tables is slow.
         for number, name in interleave(list(contenders), rounds):
             row = runners[name].turn(0.1, seconds)
             report.add(case | {"contender": name, "round": number}, row)
