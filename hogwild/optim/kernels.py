@@ -20,8 +20,8 @@ from hogwild.shared.intrinsics import fetch_add, pointer, prefetch
 WEIGHT, FIRST, SECOND, EXTRA, STEP, SIZE, GROUP = range(7)  # All but the last two are addresses.
 PARAMETER_COLUMNS = 7
 
-_SCALE, _COUPLED, _KEEP, _RATE, _B1, _C1, _B2, _C2, _EPS, _FLOOR = range(10)
-SCRATCH_SIZE = 10
+_SCALE, _COUPLED, _KEEP, _RATE, _B1, _C1, _B2, _C2, _EPS, _FLOOR, _OF_GRAD, _OF_FIRST = range(12)
+SCRATCH_SIZE = 12
 _CHUNK = 4096
 _ROWS_AHEAD = 8
 
@@ -56,8 +56,8 @@ def _chunk_square_sum(address: int, size: int, scratch: np.ndarray) -> Any:
 @_kernel
 def _begin(
     parameter: np.ndarray, group: np.ndarray, lr_scale: float, grad_scale: float, lazy: bool, c: np.ndarray
-) -> None:
-    """Counts a step of one parameter, and leaves that step's coefficients in `c`."""
+) -> int:
+    """Counts a step of one parameter, leaves its coefficients in `c`, and returns its number."""
     step = fetch_add(carray(pointer(parameter[STEP], parameter), 1), 0, 1) + 1
     kind, lr = group[rules.KIND], group[rules.LR] * lr_scale
     beta1, beta2, decay = group[rules.BETA1], group[rules.BETA2], group[rules.WEIGHT_DECAY]
@@ -66,12 +66,15 @@ def _begin(
     c[_KEEP] = 1.0 - lr * decay if group[rules.DECOUPLED] else 1.0
     c[_RATE], c[_EPS], c[_FLOOR] = lr, group[rules.EPS], 0.0
     c[_B1], c[_C1], c[_B2], c[_C2] = beta1, 1.0 - beta1, beta2, 1.0 - beta2
+    c[_OF_GRAD], c[_OF_FIRST] = 0.0, 1.0
     if kind == rules.SGD:
         c[_C1] = 1.0 if step == 1 else 1.0 - group[rules.DAMPENING]
+        if group[rules.VARIANT]:  # Nesterov.
+            c[_OF_GRAD], c[_OF_FIRST] = 1.0, beta1
     elif kind == rules.ADAGRAD:
         c[_RATE] = lr / (1.0 + (step - 1) * group[rules.LR_DECAY])
     elif kind == rules.RMSPROP:
-        c[_FLOOR] = 0.5 * beta2 * (1.0 - beta2)
+        c[_C1], c[_FLOOR] = 1.0, 0.5 * beta2 * (1.0 - beta2)
     else:
         root = math.sqrt(1.0 - beta2 ** float(step))
         c[_RATE] = lr * root / (1.0 - beta1 ** float(step))
@@ -81,11 +84,35 @@ def _begin(
             # By Cauchy-Schwarz, any sequence of gradients leaves v >= 2 * floor * m^2. So the floor
             # changes nothing at one rank, and binds only where a write to v was lost and m's was not.
             c[_FLOOR] = 0.5 * (1.0 - beta2) * (1.0 - beta1 * beta1 / beta2) / (1.0 - beta1) ** 2
+    return step
+
+
+@_kernel
+def _spread(group: np.ndarray, step: int, at_once: float, extra_steps: float, c: np.ndarray) -> bool:
+    """Changes the coefficients as `staleness.Spread` says, if the rule has a momentum to do it with.
+
+    The momentum keeps its scale, so steps that differ in their spread can share it.
+    """
+    beta, adam = group[rules.BETA1], group[rules.KIND] == rules.ADAM
+    if not (adam or 0 < beta < 1):
+        return False
+    own_steps = 1.0 / (1.0 - beta)
+    steps = own_steps + extra_steps
+    if adam:  # A first moment that outlived the second would be divided by ever less.
+        steps = min(steps, max(own_steps, 1.0 / (1.0 - group[rules.BETA2])))
+    gain = c[_C1] * own_steps
+    c[_B1], c[_C1] = 1.0 - 1.0 / steps, gain / steps
+    if adam:  # The rate holds the momentum's bias correction, which a gradient does not need.
+        gain *= 1.0 - beta ** float(step)
+    c[_OF_GRAD] += at_once * c[_OF_FIRST] * gain
+    c[_OF_FIRST] *= 1.0 - at_once
+    return True
 
 
 @_inlined
-def _sgd(w: Any, g: Any, m: Any, size: int, c: np.ndarray, nesterov: bool) -> None:
+def _sgd(w: Any, g: Any, m: Any, size: int, c: np.ndarray) -> None:
     scale, coupled, rate, momentum, share = c[_SCALE], c[_COUPLED], c[_RATE], c[_B1], c[_C1]
+    of_grad, of_first = c[_OF_GRAD], c[_OF_FIRST]
     if momentum == 0:
         for i in range(size):
             w[i] -= rate * (g[i] * scale + coupled * w[i])
@@ -94,13 +121,13 @@ def _sgd(w: Any, g: Any, m: Any, size: int, c: np.ndarray, nesterov: bool) -> No
         grad = g[i] * scale + coupled * w[i]
         velocity = momentum * m[i] + share * grad
         m[i] = velocity
-        w[i] -= rate * (grad + momentum * velocity if nesterov else velocity)
+        w[i] -= rate * (of_grad * grad + of_first * velocity)
 
 
 @_inlined
 def _adam(w: Any, g: Any, m: Any, v: Any, most: Any, size: int, c: np.ndarray, amsgrad: bool) -> None:
     scale, coupled, keep, rate, eps, floor = c[_SCALE], c[_COUPLED], c[_KEEP], c[_RATE], c[_EPS], c[_FLOOR]
-    b1, c1, b2, c2 = c[_B1], c[_C1], c[_B2], c[_C2]
+    b1, c1, b2, c2, of_grad, of_first = c[_B1], c[_C1], c[_B2], c[_C2], c[_OF_GRAD], c[_OF_FIRST]
     for i in range(size):
         weight = w[i]
         grad = g[i] * scale + coupled * weight
@@ -110,7 +137,7 @@ def _adam(w: Any, g: Any, m: Any, v: Any, most: Any, size: int, c: np.ndarray, a
         if amsgrad:
             second = max(second, most[i])
             most[i] = second
-        w[i] = weight * keep - rate * first / (np.sqrt(second) + eps)
+        w[i] = weight * keep - rate * (of_grad * grad + of_first * first) / (np.sqrt(second) + eps)
 
 
 @_inlined
@@ -127,7 +154,8 @@ def _adagrad(w: Any, g: Any, v: Any, size: int, c: np.ndarray) -> None:
 @_inlined
 def _rmsprop(w: Any, g: Any, m: Any, v: Any, mean: Any, size: int, c: np.ndarray, centered: bool) -> None:
     scale, coupled, rate, eps, floor = c[_SCALE], c[_COUPLED], c[_RATE], c[_EPS], c[_FLOOR]
-    momentum, alpha, rest = c[_B1], c[_B2], c[_C2]
+    momentum, share, alpha, rest = c[_B1], c[_C1], c[_B2], c[_C2]
+    of_grad, of_first = c[_OF_GRAD], c[_OF_FIRST]
     for i in range(size):
         weight = w[i]
         grad = g[i] * scale + coupled * weight
@@ -145,8 +173,9 @@ def _rmsprop(w: Any, g: Any, m: Any, v: Any, mean: Any, size: int, c: np.ndarray
             )
         change = grad / (np.sqrt(second) + eps)
         if momentum != 0:
-            change += momentum * m[i]
-            m[i] = change
+            velocity = momentum * m[i] + share * change
+            m[i] = velocity
+            change = of_grad * change + of_first * velocity
         w[i] = weight - rate * change
 
 
@@ -173,7 +202,7 @@ def _update_spans(
         elif kind == rules.ADAGRAD:
             _adagrad(w, g, v, size, c)
         elif kind == rules.SGD:
-            _sgd(w, g, m, size, c, variant)
+            _sgd(w, g, m, size, c)
         else:
             _rmsprop(w, g, m, v, extra, size, c, variant)
 
@@ -185,16 +214,24 @@ def update_dense(
     groups: np.ndarray,
     lr_scale: float,
     grad_scale: float,
+    at_once: float,
+    extra_steps: float,
     scratch: np.ndarray,
-) -> None:
-    """Updates each parameter that has a gradient's address. The two must have the same strides."""
-    whole = np.zeros(1, np.int64)
+) -> bool:
+    """Updates each parameter that has a gradient's address. The two must have the same strides.
+
+    Returns whether any update was spread.
+    """
+    whole, spread = np.zeros(1, np.int64), False
     for index in range(len(addresses)):
         parameter = parameters[index]
         group = groups[parameter[GROUP]]
         if addresses[index] and group[rules.KIND] != rules.STOCK:
-            _begin(parameter, group, lr_scale, grad_scale, False, scratch)
+            step = _begin(parameter, group, lr_scale, grad_scale, False, scratch)
+            if extra_steps:
+                spread |= _spread(group, step, at_once, extra_steps, scratch)
             _update_spans(parameter, group, whole, parameter[SIZE], addresses[index], scratch)
+    return spread
 
 
 @_kernel

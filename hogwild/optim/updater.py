@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hogwild.errors import InputError
 from hogwild.optim import kernels, rules
+from hogwild.optim.staleness import UNCHANGED, Spread
 from hogwild.optim.state import Group, allocate_state
 from hogwild.shared import arena
 from hogwild.shared.tables import RowGradients
@@ -117,11 +118,14 @@ class Updater:
                 squares += kernels.square_sum(bank.addresses, bank.rows, bank.scratch)
         return math.sqrt(squares)
 
-    def apply(self, lr_scale: float, grad_scale: float) -> None:
-        numbers = self._numbers
+    def apply(self, lr_scale: float, grad_scale: float, spread: Spread = UNCHANGED) -> bool:
+        """Returns whether `spread` changed anything. It never applies to rows, which rarely collide."""
+        numbers, changed = self._numbers, False
         for bank in self._banks:
             if bank.any_dense:
-                kernels.update_dense(bank.addresses, bank.rows, numbers, lr_scale, grad_scale, bank.scratch)
+                changed |= kernels.update_dense(
+                    bank.addresses, bank.rows, numbers, lr_scale, grad_scale, *spread, bank.scratch
+                )
         for entry in self._sparse:
             if self._stock and self._groups[entry.row[kernels.GROUP]].stock:
                 ids, sums = entry.merged()
@@ -139,6 +143,7 @@ class Updater:
                 if parameter.grad is not None and grad_scale != 1:
                     parameter.grad = parameter.grad * grad_scale
             optimizer.step()
+        return changed
 
     def clear(self) -> None:
         for entry in self._entries:

@@ -24,6 +24,7 @@ class Result:
     skipped_steps: int = 0
     skipped_evals: int = 0
     staleness: dict[str, float] = field(default_factory=lambda: {"mean": 0.0, "p99": 0, "max": 0})
+    staleness_remedy: dict[str, float] | None = None
     eval: dict[str, float | None] = field(default_factory=dict)
     best: dict[str, Any] | None = None
     started_at: float | None = None

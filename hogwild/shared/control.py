@@ -30,6 +30,7 @@ class Control:
         self.words = self._block.numpy()
         self.floats = self.words.view(np.float64)
         self.slots = self.words[at.SLOTS :].reshape(-1, at.SLOT_SIZE)
+        self.remedy_sums = self.slots.view(np.float64)[:, at.REMEDY : at.REMEDY + 3]
         self.ranks_seen = 0
         """The launcher's own note of how many slots have ever had a rank."""
         self._before = Counts()
@@ -79,6 +80,15 @@ class Control:
             "p99": most if p99 == at.STALE_BIN_COUNT - 1 else p99,
             "max": most,
         }
+
+    def staleness_remedy(self) -> dict[str, float] | None:
+        steps, at_once, extra_steps = self._remedy_totals()
+        if not steps:
+            return None
+        return {"steps": int(steps), "at_once": at_once / steps, "extra_steps": extra_steps / steps}
+
+    def _remedy_totals(self) -> list[float]:
+        return [float(total) for total in self.remedy_sums[: self.ranks_seen].sum(axis=0)]
 
     def counters(self) -> dict[str, int]:
         lines = self.words[at.COUNTERS : at.SLOTS].reshape(-1, at.LINE)
@@ -182,6 +192,7 @@ class Control:
             "staleness_counts": np.trim_zeros(bins, "b").tolist(),
             "staleness_sum": int(self._used[:, at.STALE_SUM].sum()),
             "staleness_max": int(self._used[:, at.STALE_MAX].max(initial=0)),
+            "staleness_remedy_sums": self._remedy_totals(),
             "counters": self.counters(),
         }
 
@@ -201,6 +212,7 @@ class Control:
         first, bins = self.slots[0], state["staleness_counts"]
         first[at.STALE_BINS : at.STALE_BINS + len(bins)] = bins
         first[[at.STALE_SUM, at.STALE_MAX]] = state["staleness_sum"], state["staleness_max"]
+        self.remedy_sums[0] = state.get("staleness_remedy_sums", 0)  # Older checkpoints have none.
         for index, (name, value) in enumerate(state["counters"].items()):
             line = counter_line(name)
             line[1] = value

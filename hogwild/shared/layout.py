@@ -20,6 +20,7 @@ CACHE_NEWS = 7  # A futex, bumped whenever the env cache learns a size or gains 
 # Atomic, written by all ranks.
 HEAD = LINE  # The next ticket, above the owner (rank + 1) of the one before it.
 ENTERED = 2 * LINE  # Updates begun.
+GAUGE = ENTERED + 1  # Two floats, not atomic: see `staleness.Gauge`. Every update takes this line anyway.
 
 # Tickets to do again: ticket + 1, above its owner (rank + 1, or 0 for none). 0 is an empty entry.
 REDO = 3 * LINE
@@ -48,6 +49,7 @@ STALE_MAX = LINE + 9
 HITS = LINE + 10
 MISSES = LINE + 11
 WAIT_US = LINE + 12
+REMEDY = LINE + 13  # Three floats: the steps that the remedy for staleness changed, and two sums over them.
 TALLIES = 2 * LINE
 TALLY_SIZE = LINE // 2
 LAST, SETTLED, SAMPLES, SKIPPED, EPOCH, TURNS = range(6)  # LAST and SETTLED are tickets + 1.

@@ -15,6 +15,7 @@ class Slot:
         self.control, self.rank, self.call_launcher = control, rank, call_launcher
         self.words, self.own = control.words, control.slots[rank]
         self.start = at.SLOTS + rank * at.SLOT_SIZE
+        self._remedy = control.remedy_sums[rank]
 
     def beat(self) -> None:
         self.own[at.BEAT] += 1
@@ -43,6 +44,13 @@ class Slot:
         self.call_launcher()
         futex.wait(self.words, futex_word, seen, _WAIT_S)
         self.beat()
+
+    def count_remedy(self, at_once: float, extra_steps: float) -> None:
+        """Between `enter` and `commit`, so that a checkpoint's counts agree."""
+        sums = self._remedy
+        sums[0] += 1
+        sums[1] += at_once
+        sums[2] += extra_steps
 
     def commit(
         self, ticket: int, samples: int, skipped: bool, staleness: int, epoch: int = 0, turns: int = 0
