@@ -13,6 +13,11 @@ MAX_WORKERS = 512
 DEFAULT_EPOCHS = 10
 MAX_FILE_BYTES = 1 << 20
 
+_HIGHER_IS_BETTER = {
+    *("acc", "accuracy", "top", "match", "precision", "recall", "f", "auc", "auroc", "map", "iou", "dice"),
+    *("reward", "return", "success", "bleu", "ndcg", "hits", "mrr", "reciprocal", "r", "psnr"),
+}
+
 Count = Annotated[int, Field(ge=1, lt=2**48)]
 Natural = Annotated[int, Field(ge=0, lt=2**48)]
 Positive = Annotated[float, Field(gt=0)]
@@ -114,7 +119,7 @@ class Eval(Table):
     metric: str = "loss"
     """The value that decides best, patience, target, plateau and the order of a sweep."""
     mode: Literal["min", "max"] = "min"
-    """Default: `max` if the metric's name has the word `accuracy`, `auc`, `match`, `reward` or `rouge…`."""
+    """Default: `max` for the usual names of scores (`accuracy`, `f1`, `reward`…). The run says which."""
     every_epochs: Natural = 1
     """0 scores only the final weights."""
     every_steps: Count | None = None
@@ -131,8 +136,9 @@ class Eval(Table):
     def _mode_from_name(cls, values: Any) -> Any:
         if isinstance(values, dict) and "mode" not in values:
             words = str(values.get("metric", "")).lower().replace("/", "_").split("_")
+            words = [] if {"loss", "error", "err"} & set(words) else words
             if any(
-                word in ("accuracy", "auc", "match", "reward") or word.startswith("rouge") for word in words
+                word.rstrip("0123456789@") in _HIGHER_IS_BETTER or word.startswith("rouge") for word in words
             ):
                 return values | {"mode": "max"}
         return values

@@ -57,3 +57,14 @@ def test_a_tasks_defaults_give_way():
     }
     resolved = config.resolve(defaults, {"max_steps": 5, "optimizer": "adam", "eval.metric": "loss"})
     assert (resolved.epochs, resolved.optim.momentum, resolved.eval.mode) == (None, None, "min")
+
+
+@pytest.mark.parametrize(
+    ("mode", "names"),
+    [
+        ("max", "acc val/f1 top5 recall@10 mean_reciprocal_rank rougeL r2"),
+        ("min", "loss rmse mean_rank top1_error"),
+    ],
+)
+def test_the_direction_of_the_usual_metrics(mode, names):
+    assert {config.resolve({}, {"eval.metric": name}).eval.mode for name in names.split()} == {mode}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hogwild.config import Config
 from hogwild.data.envs import Arrays, EnvDataset
-from hogwild.data.seeds import derive_seed
+from hogwild.data.seeds import derive_seed, random_state_kept, seed_everything
 from hogwild.data.streams import Streams
 from hogwild.data.windows import Windows
 from hogwild.errors import InputError, format_bytes
@@ -45,8 +45,8 @@ class CacheState:
 class EnvCatalog:
     """Numbers the environments of all of a run's data sets. Those with the same `load` share numbers."""
 
-    def __init__(self, datasets: Sequence[EnvDataset]) -> None:
-        self._datasets = list(datasets)
+    def __init__(self, datasets: Sequence[EnvDataset], seed: int) -> None:
+        self._datasets, self._seed = list(datasets), seed
         self._ids = []
         homes: list[tuple[int, int]] = []
         numbers: dict[tuple[int, object], int] = {}
@@ -67,7 +67,9 @@ class EnvCatalog:
     def load(self, env: int, budget_bytes: int, known_bytes: int = 0) -> "Loaded":
         index, own_number = self._homes[env]
         data = self._datasets[index]
-        loaded, name = Loaded(data._load_env(own_number)), data._names[own_number]
+        with random_state_kept():  # The same arrays, whichever process loads them and when.
+            seed_everything(derive_seed(self._seed, "load", env))
+            loaded, name = Loaded(data._load_env(own_number)), data._names[own_number]
         if loaded.size_bytes > budget_bytes:
             raise InputError(
                 f"Environment {name!r} takes {format_bytes(loaded.size_bytes)}, and the whole cache has "
@@ -120,7 +122,7 @@ def plan_cache(train: Streams, val: Streams, config: Config) -> tuple[EnvCatalog
     scored = [data for data in val.values() if isinstance(data, EnvDataset)]
     if not trained and not scored:
         return None
-    catalog = EnvCatalog([*trained.values(), *scored])
+    catalog = EnvCatalog([*trained.values(), *scored], config.seed)
     # Each stream has a window in use and one on its way, and one share is left for the evaluator.
     limit_bytes = config.cache.size_bytes // (2 * len(trained) + 1)
     windows = {

@@ -6,6 +6,7 @@ makes it safe is that a pinned environment is never evicted.
 
 import ctypes
 import os
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from hogwild.shared import futex
 from hogwild.shared import layout as at
 from hogwild.shared.control import Control
 
+STUCK_S = 10.0
 _PUNCH_HOLE = 0x01 | 0x02  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -40,6 +42,7 @@ class CacheManager:
         self._offsets[:] = -1
         self.loaders: dict[int, Loader] = {}
         self._loads = self._used_bytes = self._peak_bytes = self._file_end = 0
+        self._beats: dict[int, tuple[int, float]] = {}
         self._needs: object = None
         self._sizes_changed = False
         self._missing: deque[int] = deque()
@@ -102,6 +105,7 @@ class CacheManager:
         if plan is None or control.words[at.STOP]:
             return []
         head, unfinished = control.position()
+        unfinished = {ticket: rank for ticket, rank in unfinished.items() if not self._is_stuck(rank)}
         earliest: dict[int, tuple[int, int, int]] = {}
         upcoming = [(plan.next_ticket(stream, head), None) for stream in self._state.windows]
         for ticket, rank in [
@@ -119,6 +123,15 @@ class CacheManager:
             (stream, self._state.windows[stream].find(lap, position, self._sizes))
             for stream, (_, lap, position) in earliest.items()
         ]
+
+    def _is_stuck(self, rank: int | None) -> bool:
+        """The others must not wait for such a rank. Should it wake, what it needs is loaded again."""
+        if rank is None:
+            return False
+        beat, now = int(self._control.slots[rank, at.BEAT]), time.monotonic()
+        if self._beats.get(rank, (-1, now))[0] != beat:
+            self._beats[rank] = beat, now
+        return now - self._beats[rank][1] > STUCK_S
 
     def _revise(self, in_use: list[tuple[int, Window]], cursor: int) -> None:
         state = self._state

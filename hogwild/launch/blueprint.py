@@ -91,7 +91,7 @@ def load_initial(model: nn.Module, path: str) -> None:
     reshaped = [key for key, tensor in given.items() if key in own and own[key].shape != tensor.shape]
     fitting = {key: tensor for key, tensor in given.items() if key not in reshaped}
     missing, unused = model.load_state_dict(fitting, strict=False)
-    if len(missing) == len(own):
+    if all(key in missing or key.endswith("num_batches_tracked") for key in own):  # torch fills that one in.
         raise InputError(
             f"Nothing in {path} fits the model: it has {_listed(list(given))}, and the model has "
             f"{_listed(list(own))}. Check the task and its options."

@@ -241,6 +241,15 @@ def _peak_memory(
 
 
 def _ship(training: Training, sources: Sources) -> Shipment:
+    task = training.task
+    arguments, task._arguments = task._arguments, ((), {})  # What the task has not kept, no rank needs.
+    try:
+        return _pickle(training, sources)
+    finally:
+        task._arguments = arguments
+
+
+def _pickle(training: Training, sources: Sources) -> Shipment:
     try:
         return Shipment(training, sources)
     except UNPICKLABLE as whole:

@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -33,6 +33,18 @@ class _TickingSlot(Slot):
         if not self.own[at.PUSHING]:
             self.call_launcher()
         return super().should_stop()
+
+
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 class Inline(ExitStack):
@@ -65,6 +77,7 @@ class Inline(ExitStack):
         self.callback(torch.set_flush_denormal, torch.tensor(1e-39, dtype=torch.float32).mul(1).item() == 0)
         torch.set_num_threads(config.compute.threads)
         torch.set_flush_denormal(True)
+        self.enter_context(_environment(RANK="0", WORLD_SIZE="1"))
         run.control.ranks_seen = max(1, run.control.ranks_seen)
         device = cuda.select(find_gpus(config.gpus)[0].uuid if config.gpus else None)
         post = Post(_TickingSlot(run.control, 0, self._tick), device, run.run_dir, self.send, inline=True)

@@ -136,6 +136,16 @@ class Earlier:
         }
         training.schedule = training.schedule.model_copy(update=horizon)
         blueprint.position["schedule"] = training.schedule.model_dump()
+        horizon_steps, ends_at = training.schedule.total_steps, training.schedule.final_scale
+        if config.schedule.kind in ("linear", "cosine") and (blueprint.total_steps or 0) > (
+            horizon_steps or 0
+        ):
+            log.warning(
+                "The schedule keeps its horizon, so past step %d the rate is %g times lr. To stretch it, set "
+                "schedule.total_steps, and allow that change.",
+                horizon_steps,
+                ends_at,
+            )
         if plan is None:
             return state
         envs_may_differ = blueprint.cache is not None and "data" in config.allow_change

@@ -13,9 +13,9 @@ import pickle
 import sys
 import types
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import cloudpickle
@@ -23,59 +23,15 @@ import numpy as np
 import torch
 from numpy.lib.array_utils import byte_bounds
 
-from hogwild.runs import importer
+from hogwild.launch.surroundings import Surroundings
 from hogwild.runs.sources import Sources
 from hogwild.shared import arena
 from hogwild.shared.arena import SharedFile
 
 SMALL_BYTES = 1024
 _PICKLE, _DATA = 0, 1  # The first two descriptors.
-_SWITCHES = [
-    *(("cudnn", key) for key in ("enabled", "benchmark", "deterministic")),
-    *((name, "fp32_precision") for name in ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul")),
-    ("mkldnn", "enabled"),
-]
 Span = tuple[int, int, int, int]
 """A descriptor's position, how to map it, and the offset and size of some bytes in it."""
-
-
-@dataclass
-class _Surroundings:
-    """What a fresh interpreter lacks to behave as the launcher does."""
-
-    sources: Sources
-    path: list[str] = field(default_factory=lambda: list(sys.path))
-    argv: list[str] = field(default_factory=lambda: list(sys.argv))
-    cwd: str = field(default_factory=os.getcwd)
-    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
-    dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
-    deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
-    warn_only: bool = field(default_factory=torch.is_deterministic_algorithms_warn_only_enabled)
-    anomalies: bool = field(default_factory=torch.is_anomaly_enabled)
-    switches: dict[tuple[str, str], Any] = field(
-        default_factory=lambda: {key: getattr(_backend(key[0]), key[1]) for key in _SWITCHES}
-    )
-
-    def adopt(self, environment: Mapping[str, str]) -> None:
-        sys.path[:], sys.argv[:] = self.path, self.argv
-        os.chdir(self.cwd)
-        os.environ.clear()
-        os.environ.update({**self.environment, **environment})
-        importer.install(self.sources)
-        torch.set_default_dtype(self.dtype)
-        torch.set_anomaly_enabled(self.anomalies)
-        if self.deterministic:
-            torch.use_deterministic_algorithms(True, warn_only=self.warn_only)
-        for (name, key), value in self.switches.items():
-            if getattr(_backend(name), key) != value:
-                setattr(_backend(name), key, value)
-
-
-def _backend(name: str) -> Any:
-    found: Any = torch.backends
-    for part in name.split("."):
-        found = getattr(found, part)
-    return found
 
 
 def _rebuild(method: str, *arguments: Any) -> Any:
@@ -93,8 +49,9 @@ class Shipment(cloudpickle.Pickler):
         self._positions: dict[object, int] = {}
         self._copies: dict[tuple[int, int], tuple[int, object]] = {}
         self._from_main: dict[str, object] = {}
+        self._kept: list[object] = []
         self.data_bytes = 0
-        pickle.dump(_Surroundings(sources), self._stream)
+        pickle.dump(Surroundings(sources), self._stream)
         self.dump(cargo)
         self.dump(dict(self._from_main))
         self.pickled_bytes = self._stream.tell()
@@ -129,6 +86,12 @@ class Shipment(cloudpickle.Pickler):
             return self._array(value)
         if isinstance(value, SharedFile):
             return _rebuild, ("file", self._attach(value.fd, value.fd))
+        if isinstance(value, torch.Tensor) and (value._backward_hooks or value._post_accumulate_grad_hooks):
+            raise pickle.PicklingError(
+                "a tensor in it has a gradient hook, which torch's pickling would drop"
+            )
+        if isinstance(value, TemporaryDirectory) or hasattr(type(value), "__del__"):
+            self._kept.append(value)  # The launcher may drop the cargo, and this would then clean up.
         named = isinstance(value, type | types.FunctionType) and value.__module__ == "__main__"
         if named and value.__qualname__.isidentifier():
             self._from_main[value.__qualname__] = value

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -114,12 +115,14 @@ def _spawn(
         return start(blueprint, config, earlier, children)
 
 
-def _found(value: Any, kind: type) -> Iterator[Any]:
+def _found(value: Any, kind: type, depth: int = 4) -> Iterator[Any]:
+    """Also within lists, dicts, and the attributes of plain objects such as an agent."""
     if isinstance(value, kind):
         yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _found(item, kind)
+    elif depth and not isinstance(value, nn.Module | Optimizer | Tensor | type | ModuleType):
+        inner = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
+        for item in inner.values() if isinstance(inner, dict) else inner:
+            yield from _found(item, kind, depth - 1)
 
 
 def _assemble(
@@ -131,6 +134,8 @@ def _assemble(
     initial: str | None,
 ) -> Blueprint:
     modules, optimizers = (list(dict.fromkeys(_found(args, kind))) for kind in (nn.Module, Optimizer))
+    if not modules and (optimizers or evaluate or config.max_steps):
+        raise InputError("args has no nn.Module, so there would be no shared model. Pass the model in args.")
     model = modules[0] if len(modules) == 1 else nn.ModuleList(modules)
     for name, parameter in model.named_parameters():
         if not parameter.is_cpu or (parameter.requires_grad and parameter.dtype in HALF_TYPES):
@@ -169,6 +174,7 @@ def _assemble(
         modules=modules,
         model=model,
         evaluate=evaluate,
+        loose=[tensor for key, tensor in state.items() if key.endswith("/parameter")],
     )
     ship = partial(_ship, script, sources)
     return Blueprint(

@@ -100,8 +100,10 @@ def describe(blueprint: Blueprint) -> str:
     where = f"GPU {', '.join(map(str, config.gpus))}" if config.gpus else "the CPU (no gpus were given)"
     count = sum(tensor.numel() for tensor in blueprint.roles.weights.parameters.values())
     length = f" for {blueprint.total_steps:,} steps" if blueprint.total_steps else ""
+    direction = "lowest" if config.eval.mode == "min" else "highest"
+    best = f" Best is the {direction} {config.eval.metric} (eval.mode)." if blueprint.snapshot else ""
     return (
-        f"{count:,} parameters{length} with {who} on {where}.\n"
+        f"{count:,} parameters{length} with {who} on {where}.{best}\n"
         f"Expected peak memory: {memory.describe(blueprint.memory)}."
     )
 

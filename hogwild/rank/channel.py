@@ -2,6 +2,7 @@
 
 import array
 import errno
+import os
 import socket
 import struct
 from collections.abc import Sequence
@@ -35,6 +36,8 @@ class Channel:
 
     def close(self) -> None:
         self.socket.close()
+        while self._fds:  # Read ahead, for messages that have not been taken yet.
+            os.close(self._fds.pop())
 
     def send(self, kind: str, fds: Sequence[int] = (), **fields: Any) -> None:
         """Sending to the dead is no error: a death is learnt from the exit status."""

@@ -96,7 +96,7 @@ class Rank:
     ) -> None:
         self.task, self.sync, self.updater, self.slot, self.meter = task, sync, updater, slot, meter
         self.config, self.schedule, self.host, self._link = config, schedule, host, link
-        self._context, self._generator = task.context, cuda.generator(sync.device)
+        self._context, self._generator = task.context, cuda.step_generator(sync.model, sync.device)
         self._move = mover(sync.device, config.compute.channels_last)
         self._step: Callable[[Any, Any], Any] = with_autocast(task.step, config, sync.device)
         self._seed = derive_seed(config.seed, "steps")

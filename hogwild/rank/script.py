@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -33,6 +33,8 @@ class Script(Roles):
     modules: Sequence[nn.Module]
     model: nn.Module
     """The only module, or a list of them all."""
+    loose: Sequence[Tensor]
+    """Parameters of the optimisers that belong to none of the modules."""
     evaluate: Callable[..., Any] | None
 
     @contextmanager
@@ -73,9 +75,7 @@ class _Worker:
                 scores = script.evaluate(*script.modules)
         finally:
             bind(script.model, tensors)  # It may have moved the model to a GPU.
-        return read_scores(
-            scores if isinstance(scores, Mapping | None) else {script.config.eval.metric: scores}
-        )
+        return read_scores(scores)
 
 
 class _Steps(ExitStack):
@@ -85,7 +85,7 @@ class _Steps(ExitStack):
         super().__init__()
         self._model, self._slot, self._meter = script.model, slot, meter
         self._addresses = {name: tensor.data_ptr() for name, tensor in script.weights.parameters.items()}
-        self._shared = set(self._addresses.values())
+        self._shared = {*self._addresses.values(), *(tensor.data_ptr() for tensor in script.loose)}
         self._depth, self._unchecked = 0, True
         self._entered: int | None = None
         self._step = self._read_at = script.control.entered
@@ -109,6 +109,10 @@ class _Steps(ExitStack):
         if self._unchecked:
             self.require_shared()
             self._unchecked = False
+        if not self._shared:
+            raise InputError(
+                "Each rank is training a model of its own. Pass the one to share in spawn's args."
+            )
         if not self._counts(optimizer):
             return
         self._depth += 1

@@ -54,8 +54,7 @@ class Training(Roles):
         if self.model is None:
             seed_everything(config.seed)
             self.model = task.build_model()
-        if not self.model.training:  # Parts that build_model() left in eval mode stay so.
-            self.model.train()
+        _set_training(self.model, is_root=True)
         task.context.rank, task.context.device = post.rank, post.device
         with (
             own_loop.joined(post.slot),
@@ -83,7 +82,6 @@ class Training(Roles):
         while (order := channel.receive())["kind"] != "finish":
             if order["kind"] == "load":
                 loaded = None
-                seed_everything(derive_seed(self.config.seed, "load", order["env"]))
                 loaded = catalog.load(order["env"], state.budget_bytes, order["known_bytes"])
                 channel.send("measured", size_bytes=loaded.size_bytes)
             else:
@@ -100,6 +98,15 @@ class Training(Roles):
         if not inline:
             self._set_up("collector")
         return self.task.on_metrics
+
+
+def _set_training(module: nn.Module, *, is_root: bool = False) -> None:
+    """Pretrained networks come in eval mode. Frozen parts and single layers are in it on purpose."""
+    trainable = any(parameter.requires_grad for parameter in module.parameters())
+    if not module.training and trainable and (is_root or any(True for _ in module.children())):
+        module.train()
+    for child in module.children():
+        _set_training(child)
 
 
 def uses_replica(config: Config, narrow: bool) -> bool:

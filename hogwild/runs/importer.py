@@ -1,5 +1,6 @@
 """Importing modules from a run's copy of their sources, in place of the files as they are now."""
 
+import ast
 import linecache
 import os
 import sys
@@ -9,6 +10,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import decode_source
 from types import ModuleType
 
+from hogwild.runs import rerun
 from hogwild.runs.sources import Sources
 
 
@@ -43,7 +45,11 @@ class _Importer(MetaPathFinder, Loader):
         argv, self.depth = sys.argv, self.depth + 1
         sys.argv = self.sources.argv or argv
         try:
-            exec(compile(source.content, source.origin, "exec", dont_inherit=True), vars(module))
+            tree = ast.parse(source.content, source.origin)
+            if module.__name__ == self.sources.script or rerun.trains_on_import(tree):
+                rerun.run_harmlessly(tree, source.origin, vars(module))
+            else:
+                exec(compile(tree, source.origin, "exec", dont_inherit=True), vars(module))
         except _ScriptWouldTrain:
             pass
         finally:

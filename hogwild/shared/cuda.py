@@ -33,6 +33,12 @@ def generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
+def step_generator(model: torch.nn.Module, device: torch.device) -> torch.Generator:
+    """The one to seed at each step. Seeding a GPU's makes cuDNN set up its recurrent dropout anew, slowly."""
+    recurrent_dropout = any(isinstance(part, torch.nn.RNNBase) and part.dropout for part in model.modules())
+    return torch.default_generator if recurrent_dropout else generator(device)
+
+
 def host_storage(size_bytes: int, device: torch.device) -> torch.UntypedStorage:
     """Host memory that the device can write to at full speed."""
     return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=device.type == "cuda").untyped_storage()

@@ -1,5 +1,6 @@
 """The env cache, through whole runs."""
 
+import time
 from collections import Counter
 
 import numpy as np
@@ -83,3 +84,15 @@ def test_no_row_is_dropped_in_silence(loaded, message):
 def test_outside_a_run_it_is_an_ordinary_dataset():
     data = EnvDataset(torch.tensor([7, 3, 7]), lambda env: {"x": np.arange(2 if env == 7 else 1) + env})
     assert [int(sample["x"]) for sample in torch.utils.data.DataLoader(data)] == [7, 3, 8]
+
+
+def test_a_rank_that_is_stuck_in_its_fetch_holds_no_other_up(tmp_path, monkeypatch):
+    class Stuck(Houses):
+        def sample(self, index, arrays):
+            while self.context.rank is not None and self.context.step == 2 and hogwild.global_step() < 49:
+                time.sleep(0.05)
+            return super().sample(index, arrays)
+
+    monkeypatch.setattr("hogwild.data.cache_manager.STUCK_S", 0.5)
+    result, _ = train(tmp_path, 1.0, 2, Stuck, epochs=2)
+    assert (hogwild.load_state_dict(result.run_dir)["tally"][:2] == 1).all()

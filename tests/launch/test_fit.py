@@ -13,6 +13,7 @@ from torch import nn
 
 import hogwild
 from hogwild import InputError
+from hogwild.launch.blueprint import load_initial
 from tests.launching import assert_same_weights, command, messages, records
 from tests.tasks import Line, Streamed, points
 
@@ -207,6 +208,9 @@ def test_the_probe_starts_the_run_from_the_best_seed(tmp_path):
 
 
 def test_init_loads_what_matches_and_lists_the_rest(tmp_path, capsys):
+    torch.save({"module.weight": torch.ones(4)}, tmp_path / "other.pt")
+    with pytest.raises(InputError, match="Nothing in"):
+        load_initial(nn.BatchNorm1d(4), str(tmp_path / "other.pt"))
     saved = Line().build_model().state_dict() | {"3.bias": torch.zeros(7), "extra": torch.zeros(1)}
     del saved["0.bias"]
     torch.save(saved, tmp_path / "weights.pt")
@@ -278,7 +282,9 @@ def test_a_folder_that_holds_a_run_is_left_alone(watched):
 
 SCRIPT = """
 import multiprocessing, threading, torch, hogwild
+import shutil
 print("top level")
+shutil.rmtree("run", ignore_errors=True)
 def double(value):
     return 2 * value
 class Own(hogwild.Task):

@@ -1,6 +1,7 @@
 """What a rank gets of the launcher's objects."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,9 @@ import torch
 from torch.utils.data import TensorDataset
 
 import hogwild
+from hogwild.config import resolve
+from hogwild.launch import tasks
+from hogwild.launch.children import Children
 from hogwild.launch.shipping import Shipment
 from hogwild.runs.sources import Sources
 
@@ -78,3 +82,35 @@ def test_ranks_read_data_and_tables_from_the_common_blocks(tmp_path):
 
     result = hogwild.fit(Large(), workers=2, epochs=1, sync={"mode": "replica"}, run_dir=tmp_path)
     assert (result.samples, result.restarts) == (1000, 0)
+
+
+def test_hooks_settings_and_temporary_folders_reach_the_ranks(tmp_path):
+    class Masked(hogwild.Task):
+        def __init__(self, file):
+            self.name = file.name
+
+        def prepare(self):
+            self.scratch = tempfile.TemporaryDirectory()
+
+        def build_model(self):
+            model = torch.nn.Linear(2, 1)
+            torch.nn.init.zeros_(model.weight)
+            model.weight.register_hook(lambda grad: grad * torch.tensor([1.0, 0.0]))
+            return model
+
+        def train_data(self):
+            return torch.ones(8, 2)
+
+        def step(self, model, batch):
+            assert os.path.isdir(self.scratch.name)
+            assert torch.get_float32_matmul_precision() == "high"
+            return model(batch).sum()
+
+    torch.set_float32_matmul_precision("high")
+    try:
+        with open(__file__) as file, Children() as children:
+            config = resolve({}, {"workers": 1, "max_restarts": 0, "run_dir": tmp_path})
+            tasks.train(Masked(file), config, Sources(), None, children, owned=True)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert (hogwild.load_state_dict(tmp_path)["weight"] != 0).tolist() == [[True, False]]

@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -138,3 +139,14 @@ def test_the_helpers_need_a_run():
     for call in (hogwild.should_stop, hogwild.global_step, hogwild.log, hogwild.counter("a").add):
         with pytest.raises(InputError, match="only in a run"):
             call()
+
+
+def test_a_model_inside_an_agent_is_found_and_a_private_one_is_refused(tmp_path):
+    def through(rank, agent):
+        descend(rank, agent.model, agent.optimizer)
+
+    agent = SimpleNamespace(**dict(zip(("model", "optimizer"), fresh(), strict=True)))
+    assert hogwild.spawn(through, (agent,), workers=0, max_steps=5, run_dir=tmp_path / "a").steps == 5
+    assert_same_weights(hogwild.load_state_dict(tmp_path / "a"), agent.model.state_dict())
+    with pytest.raises(InputError, match="a model of its own"):
+        hogwild.spawn(lambda rank: descend(rank, *fresh()), workers=0, run_dir=tmp_path / "b")

@@ -181,3 +181,20 @@ def test_autocast_and_channels_last_train_the_shared_weights(gpus, tmp_path):
         Convolving(), workers=0, epochs=40, lr=0.02, compute=compute, gpus=gpus, run_dir=tmp_path
     )
     assert result.eval["loss"] < 0.001
+
+
+def test_a_pretrained_part_trains_and_a_frozen_one_stays_in_eval_mode(tmp_path):
+    class Parts(hogwild.Task):
+        def build_model(self):
+            trained, frozen = (nn.Sequential(nn.Linear(1, 1), nn.Dropout()).eval() for _ in range(2))
+            return nn.Sequential(trained, frozen.requires_grad_(False), nn.BatchNorm1d(1).eval())
+
+        def train_data(self):
+            return torch.ones(2, 1)
+
+        def step(self, model, batch):
+            self.modes = [model[0][1].training, model[1][1].training, model[2].training]
+            return model(batch).sum()
+
+    hogwild.fit(task := Parts(), workers=0, epochs=1, run_dir=tmp_path)
+    assert task.modes == [True, False, False]

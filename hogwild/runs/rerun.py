@@ -1,0 +1,66 @@
+"""Running a training script again, for its classes, without letting it destroy what it made the first time.
+
+A script that calls `fit` without a guard often clears its run folder on the line before.
+"""
+
+import ast
+import logging
+import os
+import re
+import sys
+import time
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+_REMOVALS = ("shutil.rmtree", "shutil.move", "os.remove", "os.rename", "os.truncate")
+_started: list[float] = []
+
+log = logging.getLogger(__name__)
+
+
+class _WouldDestroy(BaseException):
+    pass
+
+
+def trains_on_import(tree: ast.Module) -> bool:
+    guarded = (ast.FunctionDef, ast.ClassDef)
+    lines = [ast.unparse(node) for node in tree.body if not isinstance(node, guarded)]
+    return any(re.search(r"\b(fit|spawn)\(", line) and not line.startswith("if __name__") for line in lines)
+
+
+def run_harmlessly(tree: ast.Module, origin: str, names: dict[str, Any]) -> None:
+    """Skips the rest of each top-level statement that goes to delete, move or overwrite an existing file."""
+    _listen()
+    futures = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
+    began = time.time()
+    for node in tree.body:
+        code = compile(ast.Module([*futures, node], []), origin, "exec", dont_inherit=True)
+        _started.append(0.0 if isinstance(node, ast.Import | ast.ImportFrom) else began)
+        try:
+            exec(code, names)
+        except _WouldDestroy as target:
+            log.warning("Skipped %s, line %d, which would have destroyed %s.", origin, node.lineno, target)
+        finally:
+            _started.pop()
+
+
+@cache
+def _listen() -> None:
+    sys.addaudithook(_audit)
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _started or not _started[-1]:
+        return
+    if event in ("os.system", "subprocess.Popen"):
+        command = arguments[event != "os.system"]
+        if re.search(r"\b(rm|mv)\b", str(command)):
+            raise _WouldDestroy(f"the files of {command!r}")
+    elif event in _REMOVALS or (event == "open" and arguments[2] & os.O_TRUNC):
+        with suppress(OSError, TypeError):
+            path, found = os.fsdecode(arguments[0]), os.stat(arguments[0])
+            live_run = os.path.exists(os.path.join(path, "summary.json"))
+            ours = found.st_mtime >= _started[-1] - 0.02 and not live_run  # The script has only just made it.
+            if (found.st_size or os.path.isdir(path)) and not ours and "__pycache__" not in path:
+                raise _WouldDestroy(path)
