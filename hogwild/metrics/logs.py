@@ -18,14 +18,16 @@ _TAIL_BYTES = 1 << 20
 _BACKLOG = 10_000
 
 
-def _parse(line: bytes) -> Record | None:
+def _parse(line: bytes, loads: Callable[[bytes], Any] = json.loads) -> Record | None:
     with suppress(ValueError):
-        if isinstance(record := json.loads(line), dict):
+        if isinstance(record := loads(line), dict):
             return record
     return None
 
 
-def read_records(path: Path, offset: int = 0) -> Iterator[tuple[Record, int]]:
+def read_records(
+    path: Path, offset: int = 0, loads: Callable[[bytes], Any] = json.loads
+) -> Iterator[tuple[Record, int]]:
     """Each whole record from an offset on, with the offset after it. A missing file has none."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(offset)
@@ -33,7 +35,7 @@ def read_records(path: Path, offset: int = 0) -> Iterator[tuple[Record, int]]:
             if not line.endswith(b"\n"):
                 return
             offset += len(line)
-            if (record := _parse(line)) is not None:  # A power cut can leave a line of zeros.
+            if (record := _parse(line, loads)) is not None:  # A power cut can leave a line of zeros.
                 yield record, offset
 
 

@@ -68,6 +68,9 @@ def test_odd_records_spoil_nothing_else(tmp_path):
     append(run_dir, [train_record(1, 1.0) | {"step": value} for value in [*odd, -5]])
     append(run_dir, [{"kind": kind, "values": 3} for kind in ("train", "eval", "event", "cache", "new", [])])
     assert charts(run_dir)["value/loss"] == before
+    append(run_dir, [{"kind": "event", "step": 1, "event": "end", "message": "in caf\udce9"}])
+    events = charts_of([Run("run", run_dir)], SeriesCache(), compare=False)["events"]
+    assert events[-1]["message"] == "in caf\udce9"
 
 
 def test_streams_and_the_cache_get_curves(tmp_path):

@@ -2,6 +2,7 @@
 run is looked at, and a run of any length takes the same memory."""
 
 import itertools
+import json
 import os
 import threading
 from collections import OrderedDict, defaultdict, deque
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import from_json
 
 from hogwild.errors import InputError
 from hogwild.metrics.logs import read_records
@@ -103,7 +105,7 @@ class Series:
         try:
             if (before := _fingerprint(path, self._offset)) != self._fingerprint:
                 self._forget()  # A resume has rewritten the file, without the steps that it takes back.
-            records = read_records(path, self._offset)
+            records = read_records(path, self._offset, _loads)
             while chunk := list(itertools.islice(records, _CHUNK_RECORDS)):
                 self._add([record for record, _ in chunk])
                 self._offset = chunk[-1][1]
@@ -186,6 +188,14 @@ class SeriesCache:
         with lock:
             series.catch_up()
             yield series
+
+
+def _loads(line: bytes) -> Any:
+    """Several times as fast as json.loads, but it refuses the lone surrogates of a path that is not UTF-8."""
+    try:
+        return from_json(line)
+    except ValueError:
+        return json.loads(line)
 
 
 def _fingerprint(path: Path, offset: int) -> tuple[int, bytes]:

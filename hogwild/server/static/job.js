@@ -93,7 +93,7 @@ export function jobPage(root, grid, id) {
     const job = await get(`jobs/${id}`);
     document.title = `${job.name} · hogwild`;
     fill(above, heading(job));
-    if (first && job.run) fill(problems, placeholder("Reading the records…", "A long run takes a few seconds the first time."));
+    if (first && job.run) fill(problems, placeholder("Reading the records…", "A long run can take a minute the first time."));
     first = false;
     const drawn = await getCharts([id]);
     const waiting = job.ended_at ? "The run recorded nothing." : "They appear once the ranks have taken their first steps.";
