@@ -84,6 +84,7 @@ def _settings(given: SimpleNamespace) -> dict[str, Any]:
             "data": str(Path(given.train_h5).parent),
             "files": {key: path for key, path in files.items() if path},
             "eval_split": given.eval_split,
+            "dropout": 0.5,
             **_model_options(given),
         },
         "workers": given.num_processes,
@@ -91,6 +92,7 @@ def _settings(given: SimpleNamespace) -> dict[str, Any]:
         "epochs": given.max_epochs,
         "batch_size": given.batch_size,
         "lr": given.learning_rate,
+        "optim.betas": [0.9, 0.999],
         "schedule": {"kind": "constant", "warmup_steps": 0},
         "eval.every_epochs": given.eval_every,
         "log.every_steps": 1 if given.log else given.print_every,  # Upstream logs each iteration.

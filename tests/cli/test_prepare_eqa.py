@@ -15,6 +15,7 @@ from PIL import Image
 
 from hogwild import InputError
 from hogwild.cli.prepare_eqa import eqa
+from hogwild.workloads.eqa.build import tokenise
 from hogwild.workloads.eqa.task import Eqa
 from tests.workloads.eqa import upstream
 
@@ -73,6 +74,18 @@ def test_a_table_and_the_ways_of_listing_images(cell):
     )
     prepare("--table table --images images --holdout 0 --column env=flat", table)
     assert rows() == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("What's on the TV-stand?\0", ["what's", "on", "the", "tv-stand"]),
+        ("\u00bfDo\u0301nde\u00a0est\u00e1?", ["d\u00f3nde", "est\u00e1"]),
+        ("沙发在哪\uff1f", ["沙", "发", "在", "哪"]),
+    ],
+)
+def test_questions_become_words(text, words):
+    assert tokenise(text) == words
 
 
 @pytest.mark.parametrize("top", ["images", None])

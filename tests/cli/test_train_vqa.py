@@ -53,7 +53,8 @@ def test_no_flags_mean_the_upstream_preset(monkeypatch):
     )
     for key in ["workers", "gpus", "epochs", "batch_size", "optimizer", "lr", "optim", "schedule", "eval"]:
         assert getattr(ours, key) == getattr(preset, key)
-    assert all(ours.task[key] == preset.task[key] for key in ["data", "input_type", "num_frames", "cnn"])
+    assert {key: ours.task[key] for key in preset.task} == preset.task
+    assert (ours.optim.betas, ours.task["dropout"]) == ([0.9, 0.999], 0.5)
 
 
 def test_flags_become_settings(monkeypatch):

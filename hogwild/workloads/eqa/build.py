@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import string
 import unicodedata
@@ -20,7 +21,9 @@ from hogwild.workloads.eqa import files
 from hogwild.workloads.eqa.frames import Frames, Route, write_frames
 
 UPSTREAM_SIDE = 224
-_PUNCTUATION = string.punctuation + "\u00bf\u00a1\u201c\u201d\u2018\u2019\u3002"
+_PUNCTUATION = string.punctuation + "\u00bf\u00a1\u201c\u201d\u2018\u2019\u3001\u3002"
+_CONTROL = re.compile(r"[\x00-\x1f]")
+_UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # Thai, kana and Han.
 _FIRST_ACTION, _FORWARD, _STOP = 1, 2, 5
 
 Encoded = Iterable[tuple[Hashable, Path | bytes]]
@@ -34,12 +37,17 @@ class Question(Route):
 
 
 def tokenise(text: str) -> list[str]:
-    words = (word.strip(_PUNCTUATION) for word in unicodedata.normalize("NFKC", text).lower().split())
+    """Words without the punctuation around them. In a script that has no spaces, each character is one."""
+    words = (word.strip(_PUNCTUATION) for word in _UNSPACED.sub(r" \g<0> ", _plain(text)).split())
     return [word for word in words if word]
 
 
 def answer_token(text: str) -> str:
-    return "_".join(unicodedata.normalize("NFKC", text).lower().split())
+    return "_".join(_plain(text).split())
+
+
+def _plain(text: str) -> str:
+    return _CONTROL.sub(" ", unicodedata.normalize("NFKC", text).lower())
 
 
 def decode(images: Encoded, size: Size | None) -> Frames:

@@ -14,8 +14,7 @@ class QuestionEncoder(nn.Module):
 
     def __init__(self, words: int, dropout: float) -> None:
         super().__init__()
-        self.embed = nn.Embedding(words, WIDTH)
-        nn.init.uniform_(self.embed.weight, -0.1, 0.1)
+        self.embed = nn.Embedding(words, WIDTH)  # Upstream's start, within 0.1 of zero, learns more slowly.
         self.rnn = nn.LSTM(WIDTH, WIDTH, num_layers=2, dropout=dropout, batch_first=True)
 
     def forward(self, questions: torch.Tensor) -> torch.Tensor:
@@ -32,6 +31,14 @@ def _classifier(answers: int, dropout: float) -> nn.Sequential:
         nn.ReLU(),
         nn.Linear(WIDTH, answers),
     )
+
+
+def start_from_frequencies(model: nn.Module, answers: torch.Tensor) -> None:
+    """Puts how common each answer is into the last bias, so that the first steps need not teach it."""
+    bias = model.get_parameter("classifier.4.bias")
+    counts = answers.bincount(minlength=len(bias)) + 0.1
+    with torch.no_grad():
+        bias.copy_((counts / counts.sum()).log())
 
 
 class QuestionModel(nn.Module):

@@ -19,7 +19,7 @@ import hogwild
 from hogwild.workloads.eqa import checkpoints, world
 from hogwild.workloads.eqa.files import Questions, locate, read_envs, read_questions, read_vocabulary
 from hogwild.workloads.eqa.frames import PADDING, FrameFile
-from hogwild.workloads.eqa.models import AttentionModel, FrameEncoder, QuestionModel
+from hogwild.workloads.eqa.models import AttentionModel, FrameEncoder, QuestionModel, start_from_frequencies
 from hogwild.workloads.options import Natural, Share, checked
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Eqa(hogwild.Task):
         input_type: Literal["ques", "ques,image"] = "ques,image",
         num_frames: int = 5,
         cnn: str | Path | None = None,
-        dropout: Share | None = None,
+        dropout: Share = 0.1,
         eval_split: Literal["train", "val", "test"] | None = None,
         files: dict[str, str] | None = None,
         houses: Annotated[int, Field(ge=3)] = 500,
@@ -56,27 +56,21 @@ class Eqa(hogwild.Task):
         self.data, self.files, self.houses, self.data_seed = data, files, houses, data_seed
         self.sees, self.cnn = input_type == "ques,image", None if cnn is None else str(cnn)
         self.num_frames = None if num_frames == ALL_FRAMES else num_frames
-        self.dropout = dropout if dropout is not None else 0.0 if data is None else 0.5
+        self.dropout = dropout
         self.eval_split: str | None = eval_split
 
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
         common = {
-            "batch_size": 32,
-            "lr": 2e-3,
+            # Small steps with no momentum: eight ranks' gradients are about seven steps old.
+            "optim": {"betas": [0.0, 0.999]},
             "schedule": {"kind": "linear", "warmup_steps": 50, "hold": 0.5},
             "eval": {"metric": "accuracy", "batch_size": 64},
         }
         if self.data is not None:
-            return common | {"epochs": 25}
-        return common | {
-            "epochs": 4,
-            # Small steps with no momentum: eight ranks' gradients are about seven steps old.
-            "batch_size": 16,
-            "lr": 5e-4,
-            "optim.betas": [0.0, 0.999],
-            "cache.size_mb": 4.0,  # A third of the world, so that the default run shows the cache at work.
-        }
+            return common | {"epochs": 20, "batch_size": 32, "lr": 1e-3}
+        # The budget is a third of the world, so that the default run shows the cache at work.
+        return common | {"epochs": 4, "batch_size": 16, "lr": 5e-4, "cache": {"size_mb": 4.0}}
 
     def prepare(self) -> None:
         if self.data is None:
@@ -142,10 +136,14 @@ class Eqa(hogwild.Task):
 
     def build_model(self) -> nn.Module:
         words, answers = len(self.vocabulary.words), len(self.vocabulary.answers)
-        if not self.sees:
-            return QuestionModel(words, answers, self.dropout)
-        cnn = copy.deepcopy(self.loader.cnn) or FrameEncoder(*self.frames.size)
-        return AttentionModel(words, answers, cnn, self.dropout)
+        model: nn.Module
+        if self.sees:
+            cnn = copy.deepcopy(self.loader.cnn) or FrameEncoder(*self.frames.size)
+            model = AttentionModel(words, answers, cnn, self.dropout)
+        else:
+            model = QuestionModel(words, answers, self.dropout)
+        start_from_frequencies(model, torch.from_numpy(self.questions["train"].answers))
+        return model
 
     def train_data(self) -> Dataset[Any]:
         return self._dataset("train")

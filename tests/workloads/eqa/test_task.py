@@ -50,6 +50,13 @@ def test_the_question_model_needs_no_frames(folder):
         prepared(folder)
 
 
+@pytest.mark.parametrize("input_type", ["ques", "ques,image"])
+def test_a_new_model_starts_from_how_common_each_answer_is(folder, input_type):
+    in_hdf5("train.h5", "answers", [2, 0, 2])(folder)
+    bias = prepared(folder, input_type=input_type).build_model().classifier[4].bias
+    assert bias.isfinite().all() and bias.exp().tolist() == pytest.approx([1 / 3, 0, 2 / 3], abs=0.05)
+
+
 def test_ties_and_nan_count_against_the_model():
     nan = math.nan
     logits = torch.tensor([[3, 2, 1], [1, 2, 3], [2, 2, 1], [0, 0, 0], [nan, 0, 0], [3, nan, 1], [nan] * 3])
