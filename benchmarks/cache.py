@@ -57,8 +57,8 @@ def _line(row: Row) -> list[str]:
     "paces",
     multiple=True,
     type=click.FloatRange(min=0, min_open=True),
-    default=[0.9, 1.5],
-    help="Also run with loads delayed to take this many times as long as training.",
+    default=[0.5, 0.9],
+    help="Also run with the loading function delayed to take this many times as long as training.",
 )
 @gpus_option
 @set_option
