@@ -111,6 +111,7 @@ SAVED = {
     "title": table("{d:%Y-%m-%dT%H:%M:%SZ}|{c}|{i}|{u}\n\n", "Clicks\n\ntimestamp|genre|movieId|userId\n"),
     "month first": table("{u},{i},{c},{d:%m/%d/%Y %I:%M %p}\n"),
     "milliseconds": table("{u}, {i}, {c}, {t}000\n"),
+    "floats": table("{u}.0,{i}.0,{c}.0,{t}.0\n"),
     "any order": table(events=EVENTS[::-1]),
     "json lines": table('{{"user": {u}, "item": "{i}", "category": {c}, "time": {t}}}\n', ""),
     "utf-16": table().encode("utf-16"),

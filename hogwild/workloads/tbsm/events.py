@@ -86,9 +86,11 @@ def _text_rows(
     for line, values in read_table(
         path, columns, optional=optional, may_be_empty=["category"], positions=positions
     ):
-        for value in values:
+        for at, value in enumerate(values):
             if value is not None and value.__class__ is not str:
                 raise line_error(path, line, f"{excerpt(value)} is several values. Give one in each field.")
+            if value and value.endswith(".0") and value[:-2].isdecimal():  # Ids that went through floats.
+                values[at] = value[:-2]
         yield line, values
 
 

@@ -65,7 +65,8 @@ def _name_objects(example: str, objects: Any) -> list[str]:
     if not isinstance(objects, list) or not all(isinstance(kind, str) for kind in objects):
         raise ValueError(f"objects is {excerpt(objects)}. It should be a list of names, like 'person'.")
     turn = zlib.crc32(ascii(example).encode())
-    return [NAMES[(turn := turn + 1) % len(NAMES)] if kind == "person" else kind for kind in objects]
+    kinds = map(str.strip, objects)
+    return [NAMES[(turn := turn + 1) % len(NAMES)] if kind.lower() == "person" else kind for kind in kinds]
 
 
 def _image(record: dict[str, Any]) -> str | None:

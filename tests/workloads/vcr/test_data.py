@@ -31,6 +31,7 @@ def test_references_become_names_that_do_not_depend_on_the_examples_place():
     assert first != second and {first, second} <= set(NAMES)
     assert example.question == f"Why is {first} holding cup ?"
     assert example.answers[0] == f"To serve {second} ."
+    assert parse(record(objects=["Person", " person", "cup"])) == [example]
     assert example.image == "film/a.b@0"
     assert parse(record(1), record())[1].question == example.question
 
