@@ -119,7 +119,7 @@ class Eval(Table):
     metric: str = "loss"
     """The value that decides best, patience, target, plateau and the order of a sweep."""
     mode: Literal["min", "max"] = "min"
-    """Default: `max` for the usual names of scores (`accuracy`, `f1`, `reward`…). The run says which."""
+    """Default: `max` for the usual names of scores, such as `accuracy`, `f1` and `reward`."""
     every_epochs: Natural = 1
     """0 scores only the final weights."""
     every_steps: Count | None = None

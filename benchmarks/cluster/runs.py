@@ -40,7 +40,8 @@ def _launch(
             f"--rdzv-backend c10d --rdzv-endpoint {ADDRESSES[0]}:29400 --local-addr {ADDRESSES[host]} "
             f"--rdzv-conf is_host={host == 0}"
         )
-        line = f"{torchrun * (len(folders) > 1)} -m hogwild launch config.toml --workers 1 --run-dir run --resume"
+        line = torchrun * (len(folders) > 1)
+        line += " -m hogwild launch config.toml --workers 1 --run-dir run --resume"
         processes.append(network.start(host, line.split(), folder))
     return processes
 

@@ -141,8 +141,8 @@ class Earlier:
             horizon_steps or 0
         ):
             log.warning(
-                "The schedule keeps its horizon, so past step %d the rate is %g times lr. To stretch it, set "
-                "schedule.total_steps, and allow that change.",
+                "The schedule keeps its horizon, so past step %d the rate is %g times lr. "
+                "To stretch it, set schedule.total_steps, and allow that change.",
                 horizon_steps,
                 ends_at,
             )

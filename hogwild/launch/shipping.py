@@ -87,9 +87,7 @@ class Shipment(cloudpickle.Pickler):
         if isinstance(value, SharedFile):
             return _rebuild, ("file", self._attach(value.fd, value.fd))
         if isinstance(value, torch.Tensor) and (value._backward_hooks or value._post_accumulate_grad_hooks):
-            raise pickle.PicklingError(
-                "a tensor in it has a gradient hook, which torch's pickling would drop"
-            )
+            raise pickle.PicklingError("a tensor in it has a gradient hook, which pickling would drop")
         if isinstance(value, TemporaryDirectory) or hasattr(type(value), "__del__"):
             self._kept.append(value)  # The launcher may drop the cargo, and this would then clean up.
         named = isinstance(value, type | types.FunctionType) and value.__module__ == "__main__"

@@ -20,7 +20,7 @@ _SWITCHES = [
 
 
 def _older_precision() -> list[tuple[Callable[[Any], None], Any]]:
-    """torch has two sets of switches for TF32, and reading the older raises unless it agrees with the newer."""
+    """torch has two sets of switches for TF32, and reading the older raises unless they agree."""
     found: list[tuple[Callable[[Any], None], Any]] = []
     with suppress(RuntimeError):
         if (precision := torch.get_float32_matmul_precision()) != "highest":

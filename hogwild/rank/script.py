@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
 from hogwild.data.seeds import derive_seed, random_state_kept, seed_everything
 from hogwild.errors import InputError
 from hogwild.metrics.meter import Meter
+from hogwild.optim.shared import SharedOptimizer
 from hogwild.rank import own_loop
 from hogwild.rank.roles import Post, Roles
 from hogwild.rank.scoring import evaluating, read_scores
@@ -110,9 +111,7 @@ class _Steps(ExitStack):
             self.require_shared()
             self._unchecked = False
         if not self._shared:
-            raise InputError(
-                "Each rank is training a model of its own. Pass the one to share in spawn's args."
-            )
+            raise InputError("Each rank is training a model of its own. Pass the shared one in args.")
         if not self._counts(optimizer):
             return
         self._depth += 1
@@ -144,6 +143,8 @@ class _Steps(ExitStack):
         totals.staleness += 0 if skipped else staleness
         if not skipped and (norm := getattr(optimizer, "grad_norm", None)) is not None:
             totals.grad_norm = (totals.grad_norm or 0.0) + norm
+        if isinstance(optimizer, SharedOptimizer) and optimizer.remedy:
+            self._slot.count_remedy(*optimizer.remedy)
         self._slot.commit(-1, 0, skipped, -1 if skipped else staleness)
         self._read_at, self._since = self._slot.control.entered, perf_counter()
         self._meter.count_step()

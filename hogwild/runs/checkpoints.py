@@ -36,8 +36,8 @@ class Checkpoint:
         return safe_open(self.path / f"{part}.safetensors", "pt")
 
     def state_dict(self) -> dict[str, Tensor]:
-        with self.open("weights") as file:
-            tensors = {name: file.get_tensor(name) for name in set(self.keys.values())}
+        with self.open("weights") as file:  # Its own tensors would go on reading the file.
+            tensors = {name: file.get_tensor(name).clone() for name in set(self.keys.values())}
         return {key: tensors[name] for key, name in self.keys.items()}
 
 
