@@ -89,6 +89,7 @@ def main(
         "hogwild's rate over each rival's, round by round.",
         comparison.ratio_table(report.rows),
         *(_against_first(report.select(workload=workload, gpus=devices)) for workload, devices in series),
+        *comparison.disturbance_notes(report.rows),
         *comparison.crash_notes(report.rows),
     )
     charts.draw_if_possible(report.path)

@@ -52,6 +52,7 @@ def main(
         comparison.ratio_table(report.rows),
         "Microseconds in a step of one of hogwild's ranks.",
         comparison.profile_table(report.rows),
+        *comparison.disturbance_notes(report.rows),
         *comparison.crash_notes(report.rows),
     )
     charts.draw_if_possible(report.path)

@@ -16,6 +16,7 @@ from hogwild.errors import RunFailed
 
 F = TypeVar("F", bound=Callable[..., Any])
 CONTENDERS = [OURS, *PEERS, CEILING]
+MAX_OTHERS_CORES = 0.15
 
 workers_option = click.option(
     "--workers",
@@ -210,6 +211,16 @@ def profile_table(rows: Sequence[Row]) -> str:
         for name, case in by_case(rows).items()
     ]
     return table(["", "fetch", "forward and backward", "guards and update"], lines)
+
+
+def disturbance_notes(rows: Iterable[Row]) -> list[str]:
+    """Another program harms contenders that wait for each other far more than the rest."""
+    notes = []
+    for name, case in by_case(rows).items():
+        used = [row["others_cores"] for row in case if "others_cores" in row]
+        if used and (median := spread(used).median) > MAX_OTHERS_CORES:
+            notes.append(f"Warning: other programs used {median:.1f} cores during {name}. Measure it again.")
+    return notes
 
 
 def crash_notes(rows: Iterable[Row]) -> list[str]:

@@ -43,15 +43,25 @@ class Runner(ExitStack):
         for process in reversed(self._processes):
             with suppress(psutil.NoSuchProcess):
                 process.resume()
-        resumed = time.time()
+        resumed, others_s = time.time(), self._others_cpu_s()
         time.sleep(warmup_s + seconds)
         for _ in measures.polling(self._started, measures.TIMEOUT_S, _POLL_S):
             # A rank's first record of a turn spans the pause, so it only marks the start.
             ranks = [[record for record in log.refresh() if record["time"] > resumed] for log in self._logs]
             if (rate := measures.window_rate(ranks, warmup_s, seconds)) is not None:
                 break
+        others = (self._others_cpu_s() - others_s) / (time.time() - resumed)
         self._pause()
-        return {"samples_per_s": rate} | step_profile(ranks)
+        return {"samples_per_s": rate, "others_cores": others} | step_profile(ranks)
+
+    def _others_cpu_s(self) -> float:
+        """The CPU time so far of everything on this machine but the contender."""
+        machine = psutil.cpu_times()
+        seconds = machine.user + machine.nice + machine.system
+        for process in self._processes:
+            with suppress(psutil.NoSuchProcess):
+                seconds -= sum(process.cpu_times()[:2])
+        return seconds
 
     def _pause(self) -> None:
         with suppress(psutil.NoSuchProcess):  # Its next turn tells how it ended.

@@ -117,6 +117,11 @@ def test_tables_name_the_best_peer_and_every_crash():
     assert (rates["DDP"], rates["mnist_hogwild, fused"]) == ("crashed", "40, crashed in 1 of 2")
 
 
+@pytest.mark.parametrize(("cores", "warnings"), [(0.02, 0), (1.0, 1)])
+def test_a_busy_machine_is_reported(cores, warnings):
+    assert len(comparison.disturbance_notes(row | {"others_cores": cores} for row in ROWS)) == warnings
+
+
 def test_every_chart_is_drawn_from_the_json_alone_and_needs_no_network(tmp_path):
     for name in charts.CHARTS:
         report = Report(name, tmp_path)
