@@ -1,0 +1,13 @@
+#!/bin/bash
+# One host of several. Run the same line on each, on a network that you trust:
+#
+#     launch/torchrun.sh HOSTS FIRST_HOST:PORT CONFIG.toml --run-dir runs/mine [more flags of hogwild-launch]
+#
+# HOSTS is a number, or MIN:MAX to go on when some are lost.
+set -euo pipefail
+hosts=${1:?Give the number of hosts.} endpoint=${2:?Give the first host, as NAME:PORT.}
+shift 2
+
+exec torchrun --nnodes "$hosts" --nproc-per-node 1 --max-restarts 10 \
+    --rdzv-backend c10d --rdzv-endpoint "$endpoint" --rdzv-id "${SLURM_JOB_ID:-hogwild}" \
+    --no-python hogwild-launch --resume "$@"
