@@ -1,4 +1,4 @@
-"""The model against TBSM as its paper has it, one time step after another, from a checkpoint's keys alone."""
+"""The model against a plain TBSM, which takes one time step after another and reads a checkpoint's keys."""
 
 import math
 
