@@ -29,8 +29,10 @@ TRIALS: dict[str, dict[str, Any]] = {
         **_FALLING,
     },
     "ratings": {"task.name": RATINGS, "epochs": 4, "optimizer": "adagrad", "lr": 0.05},
+    "shapes": {"task.name": "images"},
+    "eqa": {"task.name": "eqa"},
 }
-METRICS = {"mlp": "accuracy", "cnn": "accuracy", "ratings": "rmse"}
+METRICS = {"mlp": "accuracy", "cnn": "accuracy", "ratings": "rmse", "shapes": "accuracy", "eqa": "accuracy"}
 
 
 def measure(settings: dict[str, Any], metric: str) -> Row:
@@ -42,6 +44,7 @@ def measure(settings: dict[str, Any], metric: str) -> Row:
         "score": summary.eval[metric],
         "staleness": summary.staleness["mean"],
         "staleness_p99": summary.staleness["p99"],
+        "remedy": summary.staleness_remedy,
         "samples": summary.samples,
         "samples_per_s": summary.samples_per_s,
         "skipped_steps": summary.skipped_steps,
@@ -122,9 +125,11 @@ def main(
 
     mlp: Fashion-MNIST, 2 epochs of Adam. cnn: the same data, 1 epoch of SGD with momentum. In both the rate
     falls to 2% over the second half. ratings: sparse factorisation, 4 epochs of Adagrad.
+    shapes, eqa: the short runs that the built-in tasks `images` and `eqa` make with their defaults.
     """
     flags = {FASHION: (fashion_mnist, "--fashion-mnist"), RATINGS: (ratings, "--ratings")}
-    data = {name: located(*flags[TRIALS[name]["task.name"]]) for name in workloads}
+    tasks = {name: TRIALS[name]["task.name"] for name in workloads}
+    data = {name: located(*flags[task]) for name, task in tasks.items() if task in flags}
     report = Report("staleness", out, fresh)
     for seed, workload, count, variant in itertools.product(seeds, workloads, workers, variants or [""]):
         words = [*assignments, *variant.split()]
@@ -132,7 +137,7 @@ def main(
         if missing and report.select(**key):
             continue
         given = config.parse_assignments(words) | {"workers": count, "seed": seed, "gpus": gpus}
-        row = measure(TRIALS[workload] | {"task.data": data[workload]} | given, METRICS[workload])
+        row = measure(TRIALS[workload] | {"task.data": data.get(workload)} | given, METRICS[workload])
         report.add(key, row)
         show(f"{workload}, {count} ranks, seed {seed}, {key['variant'] or 'default'}", row)
     report.publish("Staleness", *_tables(report))

@@ -13,6 +13,7 @@ from torch import Tensor
 from hogwild.config import Optim
 from hogwild.errors import InputError, RunFailed
 from hogwild.optim import rules
+from hogwild.optim.staleness import UNCHANGED, WINDOW_STEPS, Gauge, Spread, spread
 from hogwild.optim.state import Group, allocate_state
 from hogwild.shared.arena import shared_words
 
@@ -52,8 +53,36 @@ class _SharedRateGroup(dict[str, Any]):
             self[key] = value
 
 
+class _Turns:
+    """An optimiser's own measure of staleness: the steps that others took since this process's last."""
+
+    def __init__(self, block: Tensor) -> None:
+        self._block, self._words = block, block.numpy()
+        self._gauge = Gauge(self._words[1:].view("float64"))
+        self._read_at: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Turns, (self._block,)
+
+    def begin(self) -> Spread:
+        from hogwild.shared import atomic
+
+        before = atomic.add(self._words, 0, 1) - 1
+        if self._read_at is not None:
+            staleness = float(before - self._read_at)
+        else:  # It began with the others, or else it joined at a step that nobody noted.
+            staleness = before if before < WINDOW_STEPS else self._gauge.usual
+        return spread(staleness, self._gauge.add(staleness))
+
+    def end(self) -> None:
+        self._read_at = int(self._words[0])
+
+
 class SharedOptimizer(torch.optim.Optimizer):
-    """The state is shared from the start. A step whose gradient is not finite is skipped."""
+    """The state is shared from the start. A step whose gradient is not finite is skipped.
+
+    With `staleness="auto"`, stale gradients are spread over later steps, as in a Task's run.
+    """
 
     rule: ClassVar[str]
     max_skipped_steps = Optim().max_skipped_steps
@@ -61,8 +90,13 @@ class SharedOptimizer(torch.optim.Optimizer):
     """How many of this process's latest steps were skipped."""
     grad_norm: float | None = None
     """Of this process's latest step."""
+    remedy: Spread | None = None
+    """How this process's latest step was spread, if it was."""
 
     def __init__(self, params: Params, options: dict[str, Any], **arguments: Any) -> None:
+        staleness = options.pop("staleness", "off")
+        if staleness not in ("auto", "off"):
+            raise InputError(f"staleness={staleness!r} should be 'auto' or 'off'.")
         for key, value in options.items():
             # `foreach` and `fused` choose among torch's kernels, and all give the same result.
             if key not in ("foreach", "fused", "capturable", "differentiable"):
@@ -70,6 +104,14 @@ class SharedOptimizer(torch.optim.Optimizer):
             if value and key in ("capturable", "differentiable"):
                 raise InputError(f"{type(self).__name__} cannot be {key}. Use torch's own optimiser.")
         super().__init__(params, rules.complete(self.rule, arguments))
+        self._turns = None
+        if staleness == "auto":
+            if not any(rules.state_names(self.rule, group)[0] for group in self.param_groups):
+                raise InputError(
+                    f"staleness='auto' works through momentum, and this {type(self).__name__} has none. "
+                    "Remove it, or use an optimiser with momentum."
+                )
+            self._turns = _Turns(shared_words("staleness", 3))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -129,6 +171,9 @@ class SharedOptimizer(torch.optim.Optimizer):
         updater.refresh_arguments()
         return updater
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_turns": self._turns}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).pop("_cached", None)
         super().__setstate__(state)
@@ -139,9 +184,13 @@ class SharedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         updater = self._updater()
-        self.grad_norm = updater.measure({})
+        self.grad_norm, self.remedy = updater.measure({}), None
         if math.isfinite(self.grad_norm):
-            updater.apply(1.0, 1.0)
+            remedy = self._turns.begin() if self._turns else UNCHANGED
+            if updater.apply(1.0, 1.0, remedy):
+                self.remedy = remedy
+            if self._turns:
+                self._turns.end()
             self.skip_streak = 0
             return loss
         self.skip_streak += 1
