@@ -62,7 +62,7 @@ class Eqa(hogwild.Task):
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
         common = {
-            # Small steps with no momentum: eight ranks' gradients are about seven steps old.
+            # Stale gradients act like momentum already, and sync.staleness adds what suits the ranks.
             "optim": {"betas": [0.0, 0.999]},
             "schedule": {"kind": "linear", "warmup_steps": 50, "hold": 0.5},
             "eval": {"metric": "accuracy", "batch_size": 64},
