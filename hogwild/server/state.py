@@ -49,12 +49,13 @@ class StateDir:
             ) from None
         try:
             try:
-                os.lockf(fd, os.F_TLOCK, 0)  # This kind of lock is not inherited by the jobs.
+                os.lockf(fd, os.F_TLOCK, 1)  # This kind of lock is not inherited by the jobs.
             except (BlockingIOError, PermissionError):
                 raise InputError(
                     f"Another server is running on {self.path}. Use it, stop it, or give another --state-dir."
                 ) from None
             (self.path / "server.json").unlink(missing_ok=True)
+            os.lockf(fd, os.F_LOCK, 2)  # Clients ask about the second byte, and so never see a stale address.
             try:
                 yield
             finally:
@@ -74,7 +75,8 @@ class StateDir:
         """
         try:
             with (self.path / "lock").open("rb") as file:
-                os.lockf(file.fileno(), os.F_TEST, 0)
+                os.lseek(file.fileno(), 1, os.SEEK_SET)
+                os.lockf(file.fileno(), os.F_TEST, 1)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (BlockingIOError, PermissionError) as error:
