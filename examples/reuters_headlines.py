@@ -18,7 +18,7 @@ from hogwild import InputError
 from hogwild.readers.tables import read_table
 
 VAL_STORIES = 700
-FIRST_WORDS = 10  # Of 5 to 15, the number with the best ROUGE-1 on val.
+FIRST_WORDS = 10
 
 
 def headlines(stories: Path) -> dict[str, list[dict[str, str]]]:
