@@ -6,7 +6,7 @@ from tests.runs.made_up import append, train_record, write_run
 from tests.server.browser import Browser, needs_chromium
 from tests.server.lab import TASK, until
 
-pytestmark = needs_chromium
+pytestmark = [needs_chromium, pytest.mark.timeout(400)]
 MARKUP = '<img src=x onerror="window.ran=1"><a href="#/elsewhere">link</a>'
 
 

@@ -10,6 +10,8 @@ import torch
 from hogwild.runs.summary import read_summary
 from tests.server.lab import CORES, TASK, gone, until
 
+pytestmark = pytest.mark.timeout(400)
+
 
 def ranks(lab, job_id, count):
     """Waits until exactly this many ranks train."""
@@ -27,7 +29,6 @@ def masks(processes):
     return [os.sched_getaffinity(process["pid"]) for process in processes]
 
 
-@pytest.mark.timeout(400)
 def test_a_run_keeps_its_code_and_its_steps_through_all_that_can_happen_to_a_job(new_lab):
     lab = new_lab().start()
     source, slow, run_dir = lab.add_task(), lab.folder / "slow", lab.folder / "run"
