@@ -90,7 +90,8 @@ def partition(settings: Mapping[str, Any]) -> Row:
     own = {"cluster.timeout_s": PARTITION_TIMEOUT_S, "checkpoint.every_s": 1.0}
     with _machines() as (network, folders):
         processes = _launch(network, folders, {**settings, **own})
-        wait_for("a checkpoint", lambda: all(any(f.glob("run/**/last-*")) for f in folders))
+        places = ("run/checkpoints/last-*", "run/hosts/1/checkpoints/last-*")
+        wait_for("a checkpoint", lambda: all(any(any(f.glob(place)) for place in places) for f in folders))
         network.set_link(up=False)
         cut_at, outputs = time.time(), [folder / "output.txt" for folder in folders]
         wait_for("the hosts to notice", lambda: all("Failed (error)" in path.read_text() for path in outputs))

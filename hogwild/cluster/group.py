@@ -101,8 +101,10 @@ def connect(meeting: Meeting, host: Host, purpose: str, timeout_s: float) -> Ite
     """Each operation of the group fails after the timeout."""
     timeout = timedelta(seconds=timeout_s)
     with _contact():
-        store = dist.TCPStore(meeting.address, meeting.port, None, False, timeout)
+        store = dist.TCPStore(meeting.address, meeting.port, None, False, timedelta(seconds=JOIN_S))
         own = dist.PrefixStore(f"hogwild/{meeting.prefix}/{purpose}", store)
+        own.set(f"here/{host.index}", "yes")  # One host may have had far more to do before this.
+        own.wait([f"here/{index}" for index in range(host.count)], timedelta(seconds=JOIN_S))
         dist.init_process_group("gloo", store=own, rank=host.index, world_size=host.count, timeout=timeout)
     yield Group(host)
     dist.destroy_process_group()  # Not after an error, when it might wait for the lost host.

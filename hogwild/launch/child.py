@@ -5,6 +5,7 @@ import ctypes
 import faulthandler
 import gc
 import os
+import signal
 import sys
 import traceback
 from contextlib import suppress
@@ -17,6 +18,7 @@ from threadpoolctl import threadpool_limits
 from hogwild.cluster import exchange
 from hogwild.errors import InputError, RunFailed
 from hogwild.launch import lifeline, shipping
+from hogwild.launch.signals import STOPPING
 from hogwild.metrics.wire import Address, Sender
 from hogwild.rank import collector, evaluator
 from hogwild.rank.channel import Channel, Message
@@ -67,6 +69,8 @@ def _play(order: Message, channel: Channel) -> None:
         return
     if role == "exchanger":
         assert roles.link is not None
+        for number in STOPPING:  # Slurm signals every process, and the last checkpoint needs one more round.
+            signal.signal(number, signal.SIG_IGN)
         exchange.serve(roles.link, roles.weights, roles.host, roles.config.cluster, channel)
         return
     slot = Slot(roles.control, order["index"] if role == "rank" else at.EVALUATOR, channel.nudge)

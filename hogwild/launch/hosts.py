@@ -54,6 +54,9 @@ def train(host: Host, settings: Mapping[str, Any], load: Load, children: Childre
             task, config, sources, earlier = load(settings | {"run_dir": str(folder_of(root, host.index))})
             if host.count > 1:
                 config = tasks.settle(task, config, earlier)
+                outcome = earlier and earlier.outcome(config)
+                if all(group.share(outcome is not None)) and outcome:
+                    return outcome
                 blueprint, whole = _assemble(group, meeting, task, config, sources, earlier)
         if host.count == 1:
             return tasks.train(task, config, sources, earlier, children, owned=True)
@@ -101,9 +104,16 @@ def _assemble(
     _require_alike(group, {"training samples": whole["sizes"]} | shapes)
 
     lengths = group.share([blueprint.total_steps, blueprint.plan and blueprint.plan.epoch_start(1)])
-    total_steps, epoch_steps = (None if None in each else sum(each) for each in zip(*lengths, strict=True))
-    whole["total_steps"] = total_steps
-    training.host, training.schedule = host, with_horizon(config.schedule, total_steps, epoch_steps)
+    totals, epochs = zip(*lengths, strict=True)
+    whole["total_steps"] = None if None in totals else sum(totals)
+    # Shares of whole environments may differ, and the longest must not run past the schedule's end.
+    horizon, epoch_steps = (
+        None
+        if None in each
+        else max((steps - 1) * host.count + index + 1 for index, steps in enumerate(each))
+        for each in (totals, epochs)
+    )
+    training.host, training.schedule = host, with_horizon(config.schedule, horizon, epoch_steps)
     blueprint.position["schedule"] = training.schedule.model_dump()
     if earlier is not None:
         earlier.state = own_state(earlier.state, host, whole["sizes"], blueprint.position["sizes"])

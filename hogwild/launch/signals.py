@@ -7,7 +7,7 @@ from typing import Self
 
 from hogwild.runs.summary import Result
 
-_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 class StopSignals(ExitStack):
@@ -16,7 +16,7 @@ class StopSignals(ExitStack):
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # No other can have handlers.
-            for number in _STOPPING:
+            for number in STOPPING:
                 before = signal.getsignal(number)
                 if before is not None and (number, before) != (signal.SIGHUP, signal.SIG_IGN):  # nohup
                     signal.signal(number, self._note)

@@ -3,8 +3,6 @@
 import socket
 from contextlib import ExitStack, contextmanager
 
-import pytest
-
 import hogwild
 from hogwild.runs import checkpoints
 from hogwild.runs.summary import read_summary
@@ -115,10 +113,20 @@ def test_one_machine_carries_on_what_two_began(tmp_path):
     assert (tally[[0, 2]] == 1).all()
 
 
-@pytest.mark.parametrize(("flag", "message"), [("--lr 0.5", "lr: 0.")])
-def test_hosts_that_differ_are_refused(flag, message, tmp_path):
-    flags = f"--task {TASKS}:Line --workers 1 --run-dir {tmp_path}/run"
-    with hosts(tmp_path, flags, f"{flags} {flag}") as started:
+def test_sigterm_to_every_process_leaves_a_checkpoint(tmp_path):
+    flags = f"--task {TASKS}:Line --epochs 5000 --set task.pause_s=0.05 --workers 1 --run-dir {tmp_path}/run"
+    with hosts(tmp_path, flags, flags) as started:
+        wait_for(lambda: (tmp_path / "run/logs/train_1.jsonl").exists())
+        for process in [process for each in started for process in each.family()]:
+            process.terminate()
         assert all(each.wait() for each in started)
-    assert message in started[0].output
+    assert read_summary(tmp_path / "run").status == "stopped"
+    assert_same_weights(*(hogwild.load_state_dict(tmp_path / name) for name in ("run", "run/hosts/1")))
+
+
+def test_hosts_that_differ_are_refused(tmp_path):
+    flags = f"--task {TASKS}:Line --workers 1 --run-dir {tmp_path}/run"
+    with hosts(tmp_path, flags, f"{flags} --lr 0.5") as started:
+        assert all(each.wait() for each in started)
+    assert all(text in started[0].output for text in ("Hosts 0 and 1 differ", "lr: 0."))
     assert not (tmp_path / "run").exists()
