@@ -139,7 +139,9 @@ def wait(client: Client, as_json: bool, job_ids: tuple[int, ...], timeout_s: flo
 
 def _exit_status(job: dict[str, Any]) -> int:
     """Never 0 for a job that did not finish, even if it took its cancelling well."""
-    otherwise = {"finished": 0, "failed": 1, "cancelled": 128 + signal.SIGTERM}
+    if job["state"] == "cancelled":
+        return 128 + signal.SIGTERM
+    otherwise = {"finished": 0, "failed": 1}
     return int(job["exit_code"] or otherwise.get(job["state"], TIMED_OUT))
 
 
@@ -158,7 +160,7 @@ def _steer(client: Client, as_json: bool, action: str, job_ids: tuple[int, ...],
         raise click.UsageError("Give job ids, or --group.")
     if group:
         client.get(f"/groups/{group}")
-        wanted = {"cancel": _STATES[:5], "pause": _STATES[:2], "resume": ("paused",)}[action]
+        wanted = {"cancel": _STATES[:5], "pause": _STATES[:2], "resume": ("paused", *_STATES[-2:])}[action]
         found = client.get("/jobs", group=group, state=wanted, limit=10_000)["jobs"]
         # The queued ones are stopped first, so that none starts in the place of one that is stopping.
         job_ids = tuple(

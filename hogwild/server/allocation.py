@@ -85,10 +85,11 @@ class Allocator:
         capacity: Capacity,
         outsiders: Outsiders,
         start: Callable[[Job, Grant], None],
+        reticket: Callable[[Job, int], object],
     ) -> dict[int, str]:
         """Starts the jobs that can start. Returns the ids of the others, each with why it waits."""
         stale = [resource for resource in self._kept.descriptors for _ in range(self._kept.held(resource))]
-        reasons = {}
+        reasons, used = {}, {}
         try:
             turn = _Turn(self._kept, capacity, outsiders) if queue else None
             for job, ticket in zip(queue, sorted(job.ticket for job in queue), strict=True):
@@ -99,6 +100,11 @@ class Allocator:
                 else:
                     with outcome.leases:
                         start(job, outcome)
+                    used[ticket] = job.ticket
+            # A job that starts uses up the ticket that it was dealt, and leaves its own to that one's owner.
+            owners = [job for job in queue if job.id in reasons and job.ticket in used]
+            for job, ticket in zip(owners, sorted(set(used.values()) - used.keys()), strict=False):
+                reticket(job, ticket)
         finally:
             for resource in stale:  # Last, so that what is still kept never looks free to another server.
                 self._kept.release(resource)

@@ -261,7 +261,13 @@ class Scheduler:
             else:
                 queue.append(job)
         outsiders = self._outsiders() if queue else Outsiders({}, 0)
-        self.reasons = reasons | self._allocator.plan(queue, self._machine.capacity(), outsiders, self._start)
+        self.reasons = reasons | self._allocator.plan(
+            queue,
+            self._machine.capacity(),
+            outsiders,
+            self._start,
+            lambda job, ticket: self._save(job, ticket=ticket),
+        )
 
     def _outsiders(self) -> Outsiders:
         on_gpus = [job for job in self._active.values() if job.state in ON_THE_MACHINE and job.gpus]

@@ -1,5 +1,6 @@
 """The rule for sharing, on real leases and a made-up machine, with a simulated clock."""
 
+import dataclasses
 import itertools
 import os
 import random
@@ -32,7 +33,12 @@ class Queue:
 
     def plan(self):
         self.waiting.sort(key=lambda job: (-job.priority, job.id))
-        self.reasons = self.allocator.plan(list(self.waiting), self.capacity, self.outsiders, self._start)
+        self.reasons = self.allocator.plan(
+            list(self.waiting), self.capacity, self.outsiders, self._start, self._reticket
+        )
+
+    def _reticket(self, job, ticket):
+        self.waiting[self.waiting.index(job)] = dataclasses.replace(job, ticket=ticket)
 
     def _start(self, job, grant):
         self.waiting.remove(job)
@@ -91,6 +97,26 @@ def test_priority_counts_in_its_own_queue_only(new_queue):
     theirs.end(waited)
     mine.plan()
     assert (set(mine.running), set(mine.reasons)) == ({high}, {low})
+
+
+def test_a_large_urgent_job_does_not_wait_out_a_backlog(new_queue):
+    queue = new_queue(cores=2)
+    for _ in range(30):
+        queue.add()
+    urgent = queue.add(2, priority=9)
+    while urgent not in queue.running:
+        queue.end(min(queue.running))
+    assert len(queue.waiting) > 24
+
+
+def test_an_old_ticket_is_used_only_once_against_another_queue(new_queue):
+    mine, theirs = new_queue(cores=1), new_queue(cores=1)
+    running, _, waited = mine.add(), mine.add(), theirs.add()
+    urgent, _ = mine.add(priority=9), mine.add(priority=9)
+    mine.end(running)
+    mine.end(urgent)
+    theirs.plan()
+    assert (set(theirs.running), set(mine.running)) == ({waited}, set())
 
 
 def test_a_run_outside_any_queue_is_waited_for_but_not_drained_for(new_queue):
