@@ -126,6 +126,7 @@ def _evaluate(settings: dict[str, Any]) -> None:
     from hogwild.launch.display import messages
     from hogwild.launch.loading import load_task
     from hogwild.rank.scoring import score
+    from hogwild.runs.folder import read_artifacts
     from hogwild.workloads.eqa.checkpoints import load_whole
 
     task, resolved = load_task(settings, TASKS, "eqa")
@@ -134,7 +135,7 @@ def _evaluate(settings: dict[str, Any]) -> None:
     if resolved.gpus:
         _note("-mode eval runs on the CPU.")
     with messages(quiet=True):
-        build.begin(task, resolved, {})
+        build.begin(task, resolved, read_artifacts(Path(resolved.init)))
         model = task.build_model()
         load_whole(model, resolved.init)
         scores = score(task, model, task.val_data(), resolved.batch_size)

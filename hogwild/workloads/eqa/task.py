@@ -123,7 +123,14 @@ class Eqa(hogwild.Task):
     def _cnn_weights(self, source: str) -> dict[str, torch.Tensor]:
         """The run keeps them, since its other weights mean nothing with features from another CNN."""
         if kept := self.context.artifacts.get("cnn.safetensors"):
-            return safetensors.torch.load(kept)
+            weights, path = safetensors.torch.load(kept), Path(source).expanduser()
+            given = checkpoints.cnn_weights(hogwild.load_state_dict(path)) if path.exists() else {}
+            if any(key in weights and not torch.equal(value, weights[key]) for key, value in given.items()):
+                raise hogwild.InputError(
+                    f"task.cnn = {source!r} is not the CNN that the run's weights were trained with. "
+                    "Give that one, or start a new run without init."
+                )
+            return weights
         weights = checkpoints.cnn_weights(hogwild.load_state_dict(Path(source).expanduser()))
         if init := self.context.config.init:
             for key, value in checkpoints.cnn_weights(hogwild.load_state_dict(init)).items():

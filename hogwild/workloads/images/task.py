@@ -108,6 +108,7 @@ class Images(hogwild.Task):
         scored = [name for name, split in splits.items() if name != "train" and split.labels is not None]
         share = self.holdout if self.holdout is not None else 0 if scored else DEFAULT_HOLDOUT
         if share:
+            artifacts.note_holdout(self, len(splits["train"].rows), share, self.data_seed)
             splits["train"], splits["val"] = data.hold_out(splits["train"], share, self.data_seed)
         return splits
 

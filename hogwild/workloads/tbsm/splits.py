@@ -27,6 +27,8 @@ class Splits:
     scored: Samples | None
     rows: list[int]
     scored_from: Path | None
+    holdout: tuple[int, float, int] | None = None
+    """If users were held out: of how many samples, what share, and by which seed."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,11 @@ class Source:
         if self.holdout and ("val" in files or "val" in splits):
             raise hogwild.InputError("The data has a validation split of its own. Remove task.holdout.")
         share = DEFAULT_HOLDOUT if self.holdout is None else self.holdout
+        holdout = None
+        if "val" in files and "val" in splits and not (files["val"].parent / folder.MANIFEST).exists():
+            _warn_of_common_users(splits["train"], splits["val"], files["val"])
         if share and "val" not in files | splits:
+            holdout = splits["train"].ids.shape[1], share, self.seed
             splits["train"], splits["val"] = _hold_out_users(splits["train"], share, self.seed)
         chosen = "given" if self.eval_data else self.eval_split or "val"
         if self.eval_split and chosen not in splits:
@@ -75,7 +81,7 @@ class Source:
                 f"task.eval_split = {chosen!r}, but {self.data} has no such split. Set task.eval_data."
             )
         return Splits(
-            splits["train"], splits.get(chosen), list(rows), files.get(chosen) or files.get("train")
+            splits["train"], splits.get(chosen), list(rows), files.get(chosen) or files.get("train"), holdout
         )
 
     def _read(self, path: Path, split: str, rows: Sequence[int] | None, history: int | None) -> Samples:
@@ -141,6 +147,16 @@ def _check(samples: Samples, source: object, rows: Sequence[int], history: int, 
                 f"{source}, sample {sample} (from 0): the {table} id {ids[sample, time]} is outside its "
                 f"table, which has the ids 0 to {size - 1}. Mend the data, or set task.rows for a new run."
             )
+
+
+def _warn_of_common_users(train: Samples, val: Samples, path: Path) -> None:
+    if common := np.isin(val.ids[0, :, -1], train.ids[0, :, -1]).mean():
+        logger.warning(
+            "%.0f%% of the samples in %s are of users who are also trained on. If it was drawn from the "
+            "training file, as upstream's is, its scores are too good: move it away, and users are held out.",
+            100 * common,
+            path,
+        )
 
 
 def _hold_out_users(samples: Samples, share: float, seed: int) -> tuple[Samples, Samples]:

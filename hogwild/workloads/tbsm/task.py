@@ -90,6 +90,8 @@ class Tbsm(hogwild.Task):
     def prepare(self) -> None:
         kept = artifacts.recall(self, ARTIFACT)
         splits = self.source.load(kept.get("rows", self.rows), kept.get("history", self.history))
+        if splits.holdout is not None:
+            artifacts.note_holdout(self, *splits.holdout)
         self.rows, self.history = splits.rows, splits.train.history
         if self.model == "tsl" and self.tsl_seq and self.heads > self.history:
             raise hogwild.InputError(
