@@ -11,8 +11,7 @@ from pydantic import Field
 
 from hogwild import InputError, Task
 from hogwild.readers.text import line_error
-from hogwild.workloads import artifacts
-from hogwild.workloads.artifacts import keep, recall
+from hogwild.workloads.artifacts import keep, note_holdout, recall
 from hogwild.workloads.options import Count, Share, checked
 from hogwild.workloads.seq2seq import generated, scores
 from hogwild.workloads.seq2seq.corpus import TOKENIZERS, Batch, Corpus, Text
@@ -145,9 +144,7 @@ class Seq2Seq(Task):
             tokens += batch["tokens"]
             rows += self.predict(model, batch) if decoding else []
         if blank and self.context.final:
-            log.warning(
-                "%d of the scored pairs have an empty target, which counts as their reference.", blank
-            )
+            log.warning("%d scored pairs have an empty target, which counts as their reference.", blank)
         if not decoding:
             return {"loss": nats / tokens}
         compared = scores.compare([row["prediction"] for row in rows], [row["target"] for row in rows])
@@ -186,7 +183,7 @@ class Seq2Seq(Task):
         if self.val_share and split != "test":
             whole = self._read("train")
             # The same pairs whatever the seed, so that `hogwild eval` and other runs hold out the same.
-            artifacts.note_holdout(self, len(whole), self.val_share, 0)
+            note_holdout(self, len(whole), self.val_share, 0)
             order = np.random.RandomState(0).permutation(len(whole))
             held = max(1, round(self.val_share * len(whole)))
             if held == len(whole):
