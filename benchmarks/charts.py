@@ -136,7 +136,7 @@ def _staleness(rows: list[Row]) -> Any:
     return figure.update_xaxes(type="log", title="ranks", tickvals=ticks)
 
 
-CHARTS = {
+CHARTS: dict[str, Callable[[list[Row]], Any]] = {
     "throughput": _throughput,
     "target": _target,
     "startup": partial(_by_ranks, {"startup_s": "seconds to the first steps", "pss_mb": "summed PSS, MB"}),

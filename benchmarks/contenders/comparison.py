@@ -114,7 +114,8 @@ def take_turns(
     window: tuple[float, float],
 ) -> None:
     """Gives each contender a turn in each round, until it crashes. All are in memory at once."""
-    entries, runners = _entries(report, cases, contenders), {}
+    entries = _entries(report, cases, contenders)
+    runners: dict[tuple[Case, str], turns.Runner] = {}
 
     def keep(entry: tuple[Case, str], number: int, row: Row) -> None:
         if row:

@@ -31,7 +31,8 @@ class Runner(ExitStack):
     def warm_up(self) -> Row:
         # Paused runs still hold their cores, which would push this one onto others than its peers have.
         leases = {"HOGWILD_LEASE_DIR": self.enter_context(tempfile.TemporaryDirectory(prefix="hogwild-"))}
-        self._started = self.enter_context(start(self._contender, self._settings, environment=leases))
+        self._started = start(self._contender, self._settings, environment=leases)
+        self.enter_context(self._started)
         self._logs = measures.rank_logs(self._started, measures.rank_count(self._contender, self._settings))
         for _ in measures.polling(self._started):
             if all(len(log.refresh()) > 1 for log in self._logs):
