@@ -43,7 +43,8 @@ def _reopened(run_dir: Path, which: str, batch_size: int | None, **flags: Any) -
     from hogwild.launch.display import messages
     from hogwild.launch.finished import reopen
 
-    given = settings_from(**flags | {"eval.batch_size": batch_size})
+    flags["eval.batch_size"] = batch_size
+    given = settings_from(**flags)
     # Whatever the task prints, stdout carries only the result.
     with redirect_stdout(sys.stderr), messages(quiet=False), reopen(run_dir, which, given, TASKS) as run:
         yield run

@@ -102,7 +102,8 @@ def _table(
         raise InputError("The tables have a validation split of their own. Remove --holdout.")
     if holdout or (holdout is None and splits == {"train"}):
         questions = from_table.hold_out(questions, holdout or 0.1, seed)
-    _write(folder, questions, source and _decoded(source.read(_frame_names(questions)), size, questions))
+    frames = _decoded(source.read(_frame_names(questions)), size, questions) if source else None
+    _write(folder, questions, frames)
 
 
 def _habitat(folder: Path, habitat: Path, images: Path | None, size: Size | None, num_frames: int) -> None:

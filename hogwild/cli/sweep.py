@@ -48,7 +48,10 @@ def _requests(
     for repeat in range(seeds):
         for number, (trial, resolved) in enumerate(zip(trials, configs, strict=True)):
             seed = resolved.seed + repeat
-            own = {"seed": seed, "run_dir": parent and os.path.join(parent, f"trial{number}-seed{seed}")}
+            own: dict[str, Any] = {
+                "seed": seed,
+                "run_dir": parent and os.path.join(parent, f"trial{number}-seed{seed}"),
+            }
             if parent and os.path.exists(own["run_dir"]):
                 raise InputError(f"{own['run_dir']} exists already. Give the sweep another --run-dir.")
             name = default_name(search.describe(trial | {"seed": seed}))

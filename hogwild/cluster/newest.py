@@ -64,7 +64,7 @@ def _transfer(group: Group, source: int, sent: Checkpoint | None, into: Path | N
     listing = group.share(listing)[source]
     if into is None:
         for name, size in listing["sizes"].items():
-            _stream(group, source, sent and sent.path / name, None, size)
+            _stream(group, source, sent.path / name if sent else None, None, size)
         return
     partial = into / "checkpoints" / ".received"
     shutil.rmtree(partial, ignore_errors=True)
@@ -76,7 +76,7 @@ def _transfer(group: Group, source: int, sent: Checkpoint | None, into: Path | N
             _inside(into, name).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(into / name, content)
         for name, size in listing["sizes"].items():
-            _stream(group, source, sent and sent.path / name, _inside(partial, name), size)
+            _stream(group, source, sent.path / name if sent else None, _inside(partial, name), size)
         checkpoints.verify(partial)
         partial.rename(checkpoints.next_path(into, kind, int(listing["step"])))
         sync_to_disk(into / "checkpoints")

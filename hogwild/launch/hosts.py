@@ -95,7 +95,11 @@ def _assemble(
 
     prepared = tasks.prepare(task, config, sources, earlier)
     plan = build.plan_work(prepared.train, config)
-    whole = {"sizes": plan and plan.sizes, "ranks": sum(workers), "max_steps": config.max_steps}
+    whole: dict[str, Any] = {
+        "sizes": plan and plan.sizes,
+        "ranks": sum(workers),
+        "max_steps": config.max_steps,
+    }
     prepared.train, prepared.val = share_out(prepared.train, host, config), {} if host.index else prepared.val
     blueprint = build.assemble(prepared, _own_config(config, host), initial=None if earlier else config.init)
     training = blueprint.roles

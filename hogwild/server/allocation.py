@@ -112,7 +112,8 @@ class Allocator:
 
     def grow(self, job: Job, capacity: Capacity) -> Grant:
         """Leases for as many more cores as a running job wants and nobody has or is waiting for."""
-        leases, cores = Leases(), []
+        leases = Leases()
+        cores: list[int] = []
         use = {number: len(leases.others(core(number))) for number in capacity.cores}
         free = {number for number, users in use.items() if not users} - set(job.cores)
         while free and len(job.cores) + len(cores) < capacity.cores_for(job):

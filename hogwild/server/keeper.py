@@ -117,7 +117,8 @@ class Keeper:
         elif source is self._listener:
             self._selector.register(source.accept()[0], selectors.EVENT_READ)
         else:
-            text, fds = b"", []
+            text = b""
+            fds: list[int] = []
             with suppress(ConnectionError):
                 text, fds, _, _ = socket.recv_fds(source, 4096, 1)
             if not text:

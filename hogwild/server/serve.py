@@ -150,7 +150,7 @@ def _listen(options: Options) -> socket.socket:
                 f"On {options.host} the token would cross the network unencrypted, and whoever has it can "
                 "run code as you. Use an SSH tunnel, --tls-cert and --tls-key, or --allow-plain-http."
             )
-        listener = socket.create_server(address[:2], family=family)  # type: ignore[arg-type]
+        listener = socket.create_server(address[:2], family=family)
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"Cannot listen on {options.host} port {options.port}: {error}. Give another --host or --port."

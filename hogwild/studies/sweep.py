@@ -133,7 +133,7 @@ def covering(trials: Sequence[Trial], space: Space) -> list[Trial]:
     extremes = {key: (min(values), max(values)) for key, values in drawn.items()}
     offers = [features(trial) for trial in trials]
     missing = set().union(*offers)
-    chosen = []
+    chosen: list[Any] = []
     while missing or not chosen:
         best = max(range(len(trials)), key=lambda index: len(offers[index] & missing))
         chosen.append(trials[best])
@@ -182,5 +182,6 @@ def rank(outcomes: Iterable[Outcome], mode: str) -> dict[str, list[dict[str, Any
             ranked.append(row | {"mean": statistics.fmean(scores), "std": spread})
         else:
             unfinished.append(row)
-    ranked.sort(key=lambda row: (row["mean"] if mode == "min" else -row["mean"], row["std"] or 0))
+    sign = 1 if mode == "min" else -1
+    ranked.sort(key=lambda row: (sign * (row["mean"] or 0), row["std"] or 0))
     return {"ranked": ranked, "unfinished": unfinished}
