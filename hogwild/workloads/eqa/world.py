@@ -6,7 +6,7 @@ house, so the text of a question says nothing about its answer in a house that w
 """
 
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -117,7 +117,7 @@ class House:
 def generate(houses: int, seed: int) -> tuple[list[Question], dict[tuple[str, int, int], np.ndarray]]:
     """Questions and frames. A tenth of the houses are for validation, and another tenth for testing."""
     questions: list[Question] = []
-    frames: dict[Hashable, np.ndarray] = {}
+    frames: dict[tuple[str, int, int], np.ndarray] = {}
     held = max(1, houses // 10)
     for number in range(houses):
         house = House(f"generated-{number:04d}", np.random.default_rng([seed, number]))
