@@ -8,6 +8,9 @@ set -euo pipefail
 hosts=${1:?Give the number of hosts.} endpoint=${2:?Give the first host, as NAME:PORT.}
 shift 2
 
+# With its default, shared store, torchrun never tells a host that joins later where the others are.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+
 exec torchrun --nnodes "$hosts" --nproc-per-node 1 --max-restarts 10 \
     --rdzv-backend c10d --rdzv-endpoint "$endpoint" --rdzv-id "${SLURM_JOB_ID:-hogwild}" \
     --no-python hogwild-launch --resume "$@"

@@ -65,6 +65,7 @@ class Network(ExitStack):
         """Python, on that host. Its output goes to output.txt in the folder."""
         folder.mkdir(exist_ok=True)
         own = {"GLOO_SOCKET_IFNAME": f"link{host}", "HOGWILD_LEASE_DIR": str(folder / "leases")}
+        own["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         with (folder / "output.txt").open("wb") as output:
             process = subprocess.Popen(
                 [

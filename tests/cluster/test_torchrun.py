@@ -32,7 +32,9 @@ def host(folder, port, flags, nodes="2", restarts=0, first=False):
         "--resume",
         *flags.split(),
     ]
-    return command(line, folder, environment=LOOPBACK)
+    return command(
+        line, folder, environment=LOOPBACK | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": str(int(restarts > 0))}
+    )
 
 
 @contextmanager

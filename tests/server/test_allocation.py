@@ -112,10 +112,10 @@ def test_a_large_urgent_job_does_not_wait_out_a_backlog(new_queue):
 def test_an_old_ticket_is_used_only_once_against_another_queue(new_queue):
     mine, theirs = new_queue(cores=1), new_queue(cores=1)
     running, _, waited = mine.add(), mine.add(), theirs.add()
-    urgent, _ = mine.add(priority=9), mine.add(priority=9)
-    mine.end(running)
-    mine.end(urgent)
-    theirs.plan()
+    first, second, _ = (mine.add(priority=9) for _ in range(3))
+    for job in (running, first, second):  # The second wins only the race for a core that nobody has kept.
+        mine.end(job)
+        theirs.plan()
     assert (set(theirs.running), set(mine.running)) == ({waited}, set())
 
 
