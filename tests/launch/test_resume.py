@@ -45,7 +45,9 @@ def test_a_signal_stops_a_run_that_resumes_bit_for_bit(name, uninterrupted, tmp_
     assert_each_step_once(run.run_dir, 75)
 
 
-def test_fit_passes_a_signal_on_after_the_checkpoint(tmp_path):
+def test_fit_passes_a_signal_on_after_the_checkpoint(tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt):
         hogwild.fit(Signalling(str(tmp_path), "SIGINT", 5), workers=0, run_dir=tmp_path / "run")
     assert hogwild.load_state_dict(tmp_path / "run")["tally"].sum() == 6 * 8
