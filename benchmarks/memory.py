@@ -18,11 +18,8 @@ def peak(contender: str, settings: dict[str, Any], seconds: float) -> Row:
     """The peak from when every rank has stepped, until a snapshot has been scored and `seconds` passed."""
     scored = {"eval.every_steps": 200, "task.val_samples": 2560}
     with start(contender, measures.ENDLESS | scored | settings, cold=True) as started:
-        logs = measures.rank_logs(started, measures.rank_count(contender, settings))
+        measures.wait_for_records(started, measures.rank_count(contender, settings))
         scores = measures.Log(started.run_dir / "logs" / "eval.jsonl")
-        for _ in measures.polling(started):
-            if all(log.refresh() for log in logs):
-                break
         until = time.monotonic() + seconds
         with PeakPss(started.pid) as watch:
             for _ in measures.polling(started):

@@ -95,10 +95,7 @@ def memory(workers: int, seconds: float, scale: float, out: Path, fresh: bool) -
     report = Report("tbsm-memory", out, fresh)
     run = measures.ENDLESS | {"workers": workers, "eval.every_steps": 300}
     with taobao_sized(scale) as settings, Launch(settings | run) as started:
-        logs = measures.rank_logs(started, workers)
-        for _ in measures.polling(started):
-            if all(log.refresh() for log in logs):
-                break
+        measures.wait_for_records(started, workers)
         until = time.monotonic() + seconds
         with PeakPss(started.pid) as watch:
             for _ in measures.polling(started):

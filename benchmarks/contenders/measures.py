@@ -125,3 +125,11 @@ def or_crash(measure: Callable[..., Row], *arguments: Any) -> Row:
         return measure(*arguments)
     except Crashed as crash:
         return {"crashed": str(crash)}
+
+
+def wait_for_records(started: Started, ranks: int) -> None:
+    """Returns once every rank has logged a record."""
+    logs = rank_logs(started, ranks)
+    for _ in polling(started):
+        if all(log.refresh() for log in logs):
+            return

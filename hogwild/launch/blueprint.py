@@ -7,6 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 from torch import nn
 
 from hogwild.config import Config
@@ -77,6 +78,11 @@ def fit_to_machine(config: Config) -> Config:
             "There are fewer workers than GPUs, so GPU %s will stay idle.", ", ".join(map(str, unused))
         )
     return config
+
+
+def own_device(config: Config) -> torch.device:
+    """For a process that computes by itself: the first of the run's GPUs, made current, or the CPU."""
+    return cuda.select(find_gpus(config.gpus)[0].uuid if config.gpus else None)
 
 
 def take_snapshot(weights: Weights) -> tuple[arena.Mirror, Weights]:

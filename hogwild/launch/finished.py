@@ -15,6 +15,7 @@ from hogwild.config import combine, flatten
 from hogwild.data.seeds import derive_seed, seed_everything
 from hogwild.errors import InputError
 from hogwild.launch import build
+from hogwild.launch.blueprint import own_device
 from hogwild.launch.gpus import find_gpus
 from hogwild.launch.loading import current_sources, load_task, task_name
 from hogwild.rank.scoring import Batches, evaluating, score_batches, with_autocast
@@ -89,7 +90,7 @@ def reopen(
             raise InputError(f"The model does not fit {checkpoint.path}. {error}") from None
         context = task.context
         context.step, context.final = checkpoint.step, True
-        context.device = cuda.select(find_gpus(config.gpus)[0].uuid if config.gpus else None)
+        context.device = own_device(config)
         with tie(model, share(model, channels_last=config.compute.channels_last), config, context.device):
             task.setup(derive_seed(seed, "setup", "evaluator"))
             seed_everything(derive_seed(seed, "eval"), cuda.generator(context.device))

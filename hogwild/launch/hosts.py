@@ -28,7 +28,7 @@ from hogwild.launch.resume import Earlier
 from hogwild.launch.rounds import HostRun, HostSupervisor, own_state
 from hogwild.optim.schedule import with_horizon
 from hogwild.rank.training import Training
-from hogwild.runs.sources import Sources, split_task_name
+from hogwild.runs.sources import Sources, task_identity
 from hogwild.runs.summary import Result
 from hogwild.shared import arena
 from hogwild.task import Task, overrides
@@ -83,7 +83,7 @@ def _assemble(
 ) -> tuple[Blueprint, dict[str, Any]]:
     """This host's part of the run, and the facts of the whole."""
     keys = {key: value for key, value in flatten(config.stored()).items() if not key.startswith(_OWN_KEYS)}
-    keys["task.name"] = ":".join(map(str, split_task_name(keys["task.name"])[::2]))
+    keys["task.name"] = task_identity(keys["task.name"])
     code = {f"the code of {name}": source.digest()[:12] for name, source in sources.modules.items()}
     _require_alike(group, keys | code)
     if not config.workers or config.probe.seeds > 1:

@@ -10,14 +10,13 @@ import torch
 
 from hogwild.data.cache_readers import PrivateReader
 from hogwild.errors import RunFailed
-from hogwild.launch.gpus import find_gpus
+from hogwild.launch.blueprint import own_device
 from hogwild.launch.keeper import Request
 from hogwild.launch.placement import allowed_cores
 from hogwild.launch.run import Diverged, Run
 from hogwild.metrics.logs import Record
 from hogwild.metrics.merge import Listener, Merger
 from hogwild.rank.roles import Post, Worker
-from hogwild.shared import cuda
 from hogwild.shared import layout as at
 from hogwild.shared.slot import Slot
 
@@ -79,7 +78,7 @@ class Inline(ExitStack):
         torch.set_flush_denormal(True)
         self.enter_context(_environment(RANK="0", WORLD_SIZE="1"))
         run.control.ranks_seen = max(1, run.control.ranks_seen)
-        device = cuda.select(find_gpus(config.gpus)[0].uuid if config.gpus else None)
+        device = own_device(config)
         post = Post(_TickingSlot(run.control, 0, self._tick), device, run.run_dir, self.send, inline=True)
         self._worker = self.enter_context(self._roles.attach(post))
         try:

@@ -14,7 +14,7 @@ from hogwild.metrics import logs
 from hogwild.rank.training import Training
 from hogwild.runs import checkpoints, folder, live
 from hogwild.runs.checkpoints import Checkpoint
-from hogwild.runs.sources import Sources, split_task_name
+from hogwild.runs.sources import Sources, task_identity
 from hogwild.runs.summary import Result
 from hogwild.shared.arena import Tensors
 
@@ -54,9 +54,7 @@ class Earlier:
         old = flatten(combine({"task": task_defaults}, validate(self.stored).stored()))
         new = flatten(combine({"task": task_defaults}, config.stored()))
         for values in (old, new):  # A task's file may have moved.
-            values["task.name"] = ":".join(map(str, split_task_name(values.get("task.name", ""))[::2])).strip(
-                ":"
-            )
+            values["task.name"] = task_identity(values.get("task.name", ""))
         return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
     def require_same(self, config: Config, task_defaults: Mapping[str, Any]) -> None:

@@ -108,6 +108,12 @@ def split_task_name(name: str) -> tuple[str, Path | None, str]:
     return where, None, class_name
 
 
+def task_identity(name: str) -> str:
+    """What two names of one task have in common, wherever its file is."""
+    module, _, class_name = split_task_name(name)
+    return f"{module}:{class_name}" if module else class_name
+
+
 def named_sources(task_name: str) -> Sources:
     """The sources of `FILE.py:Class` or `module:Class`; none for a built-in or installed task."""
     sources = Sources()

@@ -16,9 +16,8 @@ from hogwild.config import Config, combine, resolve
 from hogwild.data.seeds import derive_seed, seed_everything
 from hogwild.errors import RunFailed
 from hogwild.launch import build
-from hogwild.launch.blueprint import load_initial
+from hogwild.launch.blueprint import load_initial, own_device
 from hogwild.launch.children import Children
-from hogwild.launch.gpus import find_gpus
 from hogwild.launch.start import start
 from hogwild.rank.scoring import evaluating, with_autocast
 from hogwild.rank.training import tie
@@ -157,7 +156,7 @@ def _loaded(task: Task, config: Config, weights: Weights | None) -> Iterator[tup
         if config.init is not None:
             load_initial(model, config.init)
         weights = share(model, channels_last=config.compute.channels_last)
-    device = cuda.select(find_gpus(config.gpus)[0].uuid if config.gpus else None)
+    device = own_device(config)
     with tie(model, weights, config, device) as sync, evaluating(model):
         sync.pull_all()
         yield model, device
