@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from hogwild.workloads.seq2seq.learners import LEARNERS
 from hogwild.workloads.seq2seq.learners.base import read, shifted
+from hogwild.workloads.seq2seq.learners.cnn import NormedLinear
 from hogwild.workloads.seq2seq.vocabulary import END, PAD, START, UNK
 
 SIZE = 11
@@ -78,6 +79,19 @@ def test_the_default_sizes_are_finds(name, published):
     model = LEARNERS[name](6, 6)
     assert sum(parameter.numel() for parameter in model.parameters()) == pytest.approx(published, rel=0.02)
     assert model.decode(torch.tensor([[START]]), *model.encode(torch.tensor([[END]]), [1]))[0].shape[-1] == 8
+
+
+def test_the_cnns_weight_norm_is_torchs_in_values_and_gradients():
+    layer, inputs = NormedLinear(5, 7), torch.randn(3, 2, 5, requires_grad=True)
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter)
+    stock = nn.functional.linear(inputs, torch._weight_norm(layer.direction, layer.length, 0), layer.bias)
+    torch.testing.assert_close(
+        *(
+            [out, *torch.autograd.grad(out.sin().sum(), [inputs, *layer.parameters()])]
+            for out in (layer(inputs), stock)
+        )
+    )
 
 
 def test_marking_the_padding_equals_packing_in_values_and_gradients():

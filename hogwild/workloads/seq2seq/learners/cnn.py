@@ -1,6 +1,7 @@
 """FIND's convolutional learner: gated convolutions with attention (Gehring et al., 2017)."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,25 @@ POSITIONS = 1024
 HALF = math.sqrt(0.5)  # Keeps the variance of a sum of two.
 
 
+class _Directions(torch.autograd.Function):
+    """Products with the rows of a matrix, each over its row's norm. FIND's batches are so small that passes
+    over the matrix set the speed, and this makes far fewer than autograd would."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, matrix: Tensor) -> Tensor:
+        norms = torch.linalg.vector_norm(matrix, dim=1)
+        outputs = inputs @ matrix.T / norms
+        ctx.save_for_backward(inputs, matrix, norms, outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        inputs, matrix, norms, outputs = ctx.saved_tensors
+        grad = grad / norms
+        through_norms = matrix * (-(grad * outputs).sum(0) / norms)[:, None]
+        return grad @ matrix, through_norms.addmm_(grad.T, inputs.to(grad.dtype))
+
+
 class NormedLinear(nn.Module):
     """A linear map with weight normalisation. torch's own cannot be pickled, and so not sent to a rank."""
 
@@ -24,7 +44,8 @@ class NormedLinear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return F.linear(inputs, torch._weight_norm(self.direction, self.length, 0), self.bias)
+        outputs = _Directions.apply(inputs.flatten(0, -2), self.direction)
+        return torch.addcmul(self.bias, outputs, self.length[:, 0]).unflatten(0, inputs.shape[:-1])
 
 
 class GatedWindows(NormedLinear):
@@ -33,9 +54,15 @@ class GatedWindows(NormedLinear):
     def __init__(self, channels: int, dropout: float) -> None:
         super().__init__(WIDTH * channels, 2 * channels, variance=4 * (1 - dropout))
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, wanted: Tensor | None = None) -> Tensor:
+        """With `wanted`, only those of the flattened positions are computed, and the others are 0."""
         count = inputs.shape[1] - WIDTH + 1
-        return F.glu(super().forward(torch.cat([inputs[:, i : i + count] for i in range(WIDTH)], -1)))
+        windows = torch.cat([inputs[:, i : i + count] for i in range(WIDTH)], -1)
+        if wanted is None:
+            return F.glu(super().forward(windows))
+        found = F.glu(super().forward(windows.flatten(0, 1).index_select(0, wanted)))
+        outputs = found.new_zeros(len(inputs) * count, found.shape[1]).index_copy_(0, wanted, found)
+        return outputs.view(len(inputs), count, -1)
 
 
 class GatedConvolution(Learner):
@@ -72,10 +99,10 @@ class GatedConvolution(Learner):
         padding = source == PAD
         positions = torch.arange(source.shape[1], device=source.device)
         embedded = self.dropout(self.source_embed(source) + self.source_positions(positions))
-        x = self.source_in(embedded)
+        x, words = self.source_in(embedded), (~padding).flatten().nonzero()[:, 0]
         for windows in self.encoder:
             inputs = self.dropout(x.masked_fill(padding[..., None], 0))
-            x = (windows(F.pad(inputs, (0, 0, WIDTH // 2, WIDTH // 2))) + x) * HALF
+            x = (windows(F.pad(inputs, (0, 0, WIDTH // 2, WIDTH // 2)), words) + x) * HALF
         keys = self.source_out(x)
         # The same values with a smaller gradient: every decoder layer sends one, through keys and values.
         keys = keys.detach() + (keys - keys.detach()) / (2 * len(self.decoder))
