@@ -47,7 +47,7 @@ def shared_storage(label: str, size_bytes: int) -> torch.UntypedStorage:
 
 
 def map_storage(fd: int, size_bytes: int) -> torch.UntypedStorage:
-    with pages.next_mapping_aligned(size_bytes):
+    with pages.next_mapping_aligned(fd, size_bytes):
         storage: torch.UntypedStorage = torch.UntypedStorage._new_shared_fd_cpu(fd, size_bytes)  # type: ignore[attr-defined]
     pages.prefer_huge(storage.data_ptr(), size_bytes)
     return storage

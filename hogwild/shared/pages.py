@@ -8,10 +8,11 @@ its administrator (`shmem_enabled=deny`) refuses, the pages stay small.
 import ctypes
 import mmap
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 HUGE_BYTES = 2 << 20
 _LARGE_BYTES = 8 << 20
+_MOST_PLUGS = 32
 _MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
 
 _libc = ctypes.CDLL(None)
@@ -22,24 +23,23 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 @contextmanager
-def next_mapping_aligned(size_bytes: int) -> Iterator[None]:
+def next_mapping_aligned(fd: int, size_bytes: int) -> Iterator[None]:
     """A huge page can be mapped only at a multiple of its size, and torch takes no address for a mapping.
 
-    Linux puts a mapping at the top of the highest gap that fits it. So this finds that gap, and plugs
-    its top for as long as the context lasts.
+    Linux puts a mapping at the top of the highest gap that fits it. So for as long as the context lasts,
+    this plugs the tops of such gaps, until one has room at an aligned address.
     """
     size_bytes = -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    room = size_bytes + HUGE_BYTES + mmap.PAGESIZE
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-    if size_bytes < _LARGE_BYTES or (start := _libc.mmap(None, room, 0, flags, -1, 0)) == -1:
+    with ExitStack() as plugs:
+        for _ in range(_MOST_PLUGS if size_bytes >= _LARGE_BYTES else 0):
+            if (start := _libc.mmap(None, size_bytes, 0, mmap.MAP_SHARED, fd, 0)) == -1:
+                break
+            excess = start % HUGE_BYTES
+            _libc.munmap(start, size_bytes - excess)
+            if not excess:
+                break
+            plugs.callback(_libc.munmap, start + size_bytes - excess, excess)
         yield
-        return
-    plug = start + -start % HUGE_BYTES + size_bytes
-    _libc.munmap(start, plug - start)
-    try:
-        yield
-    finally:
-        _libc.munmap(plug, start + room - plug)
 
 
 def prefer_huge(address: int, size_bytes: int) -> None:
