@@ -27,14 +27,22 @@ def fetcher(data: Any, task: Task) -> Fetch:
         return lambda indices: task.collate(data.__getitems__(indices.tolist()))
     if not overrides(task, "collate"):
         if type(data).__getitem__ is TensorDataset.__getitem__:
-            return lambda indices: _select(data.tensors, torch.from_numpy(indices))
+            columns = [_selector(tensor) for tensor in data.tensors]
+            return lambda indices: [select(indices) for select in columns]
         if isinstance(data, Tensor):
-            return lambda indices: data.index_select(0, torch.from_numpy(indices))
+            return _selector(data)
     return lambda indices: task.collate([data[index] for index in indices.tolist()])
 
 
-def _select(tensors: tuple[Tensor, ...], indices: Tensor) -> list[Tensor]:
-    return [tensor.index_select(0, indices) for tensor in tensors]
+def _selector(tensor: Tensor) -> Fetch:
+    """numpy is several times quicker for ids and labels. Matrices of floats keep torch's alignment, on
+    which the last digit of a product can depend."""
+    plain = type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    small = tensor.dtype is torch.int64 or (tensor.dtype is torch.float32 and tensor.ndim == 1)
+    if plain and small and tensor.is_contiguous() and not tensor.requires_grad:
+        take = tensor.numpy().take
+        return lambda indices: torch.from_numpy(take(indices, 0))
+    return lambda indices: tensor.index_select(0, torch.from_numpy(indices))
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
