@@ -7,12 +7,13 @@ them storing it, whatever the size of the data.
 from typing import Any
 
 import numpy as np
-from numba import njit
+
+from hogwild.shared.jit import compiled
 
 _ROUNDS = 8
 
 
-@njit(cache=True)
+@compiled()
 def permuted(start: int, stop: int, size: int, key: int) -> np.ndarray:
     """Entries `start` to `stop` of the permutation of range(size) that the key stands for."""
     bits = 8

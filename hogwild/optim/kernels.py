@@ -12,10 +12,11 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import carray, njit
+from numba import carray
 
 from hogwild.optim import rules
 from hogwild.shared.intrinsics import fetch_add, pointer, prefetch
+from hogwild.shared.jit import compiled
 
 WEIGHT, FIRST, SECOND, EXTRA, STEP, SIZE, GROUP = range(7)  # All but the last two are addresses.
 PARAMETER_COLUMNS = 7
@@ -26,11 +27,11 @@ _CHUNK = 4096
 _ROWS_AHEAD = 8
 
 # Under Python's error model a division may raise, and that keeps a loop from being vectorised.
-_kernel = njit(cache=True, error_model="numpy", fastmath={"contract"})
-_inlined = njit(cache=True, error_model="numpy", fastmath={"contract"}, forceinline=True)
+_kernel = compiled(error_model="numpy", fastmath={"contract"})
+_inlined = compiled(error_model="numpy", fastmath={"contract"}, forceinline=True)
 
 
-@njit(cache=True, fastmath={"reassoc", "contract"})
+@compiled(fastmath={"reassoc", "contract"})
 def square_sum(addresses: np.ndarray, parameters: np.ndarray, scratch: np.ndarray) -> float:
     """Not finite if any gradient is not, or is too large for an optimiser to square."""
     total = 0.0
@@ -44,7 +45,7 @@ def square_sum(addresses: np.ndarray, parameters: np.ndarray, scratch: np.ndarra
     return total
 
 
-@njit(cache=True, fastmath={"reassoc", "contract"})
+@compiled(fastmath={"reassoc", "contract"})
 def _chunk_square_sum(address: int, size: int, scratch: np.ndarray) -> Any:
     values = pointer(address, scratch)
     total = scratch.dtype.type(0)

@@ -4,13 +4,13 @@
 """
 
 import numpy as np
-from numba import njit
 
 from hogwild.shared import layout as at
 from hogwild.shared.intrinsics import compare_and_swap, exchange, fetch_add, fetch_max, load
+from hogwild.shared.jit import compiled
 
 
-@njit(cache=True)
+@compiled()
 def claim(words: np.ndarray, rank: int, total: int) -> int:
     """The ticket of a step that no one else has, or NONE_LEFT.
 
@@ -34,7 +34,7 @@ def claim(words: np.ndarray, rank: int, total: int) -> int:
             return ticket
 
 
-@njit(cache=True)
+@compiled()
 def enter(words: np.ndarray, slot: int) -> int:
     """Begins an update and returns how many began before it, or CLOSED, or OVER_LIMIT.
 
@@ -52,7 +52,7 @@ def enter(words: np.ndarray, slot: int) -> int:
             return entered
 
 
-@njit(cache=True)
+@compiled()
 def commit(
     words: np.ndarray,
     slot: int,
@@ -92,7 +92,7 @@ def commit(
     return load(words, at.ENTERED) >= load(words, at.FENCE)
 
 
-@njit(cache=True)
+@compiled()
 def pin(words: np.ndarray, slot: int, resident: np.ndarray, env: int) -> bool:
     """Pins an environment if it is resident. The handshake with eviction is that of `enter`."""
     exchange(words, slot + at.PIN, env + 1)
@@ -102,17 +102,17 @@ def pin(words: np.ndarray, slot: int, resident: np.ndarray, env: int) -> bool:
     return False
 
 
-@njit(cache=True)
+@compiled()
 def unpin(words: np.ndarray, slot: int) -> None:
     exchange(words, slot + at.PIN, 0)
 
 
-@njit(cache=True)
+@compiled()
 def add(words: np.ndarray, index: int, amount: int) -> int:
     return fetch_add(words, index, amount) + amount
 
 
-@njit(cache=True)
+@compiled()
 def find_counter(words: np.ndarray, name_hash: int) -> int:
     """The index of a counter's line, which is taken if the name is new; NONE_LEFT if all are."""
     for index in range(at.COUNTERS, at.SLOTS, at.LINE):

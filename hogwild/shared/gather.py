@@ -5,16 +5,16 @@ Rows of a large table miss every cache, and torch's lookup waits for each in tur
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
 from hogwild.shared.intrinsics import pointer, prefetch
+from hogwild.shared.jit import compiled
 
 _ROWS_AHEAD = 8
 _INT64, _FLOAT32 = np.zeros(1, np.int64), np.zeros(1, np.float32)
 
 
-@njit(cache=True)
+@compiled()
 def _copy_rows(table: int, rows: int, width: int, ids_address: int, count: int, out: int) -> bool:
     ids, row_bytes = pointer(ids_address, _INT64), 4 * width
     for index in range(count):
