@@ -1,20 +1,24 @@
 PYTHON ?= python3
+TEST_WORKERS ?= 3
 VENV := .venv
 EXTRAS := server,tensorboard,huggingface,benchmarks,dev
 
-.PHONY: demo test lint install
+.PHONY: demo test lint check-install install
 
 demo: install
 	$(VENV)/bin/hogwild-launch --workers 8
 
 test: install
-	$(VENV)/bin/python -m pytest
+	$(VENV)/bin/python -m pytest --numprocesses $(TEST_WORKERS) --dist loadfile
 
 lint: install
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+check-install: install
+	$(VENV)/bin/python .ci/check_install.py
 
 install: $(VENV)/installed
 

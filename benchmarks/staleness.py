@@ -29,10 +29,9 @@ TRIALS: dict[str, dict[str, Any]] = {
         **_FALLING,
     },
     "ratings": {"task.name": RATINGS, "epochs": 4, "optimizer": "adagrad", "lr": 0.05},
-    "shapes": {"task.name": "images"},
     "eqa": {"task.name": "eqa"},
 }
-METRICS = {"mlp": "accuracy", "cnn": "accuracy", "ratings": "rmse", "shapes": "accuracy", "eqa": "accuracy"}
+METRICS = {"mlp": "accuracy", "cnn": "accuracy", "ratings": "rmse", "eqa": "accuracy"}
 
 
 def measure(settings: dict[str, Any], metric: str) -> Row:
@@ -125,7 +124,7 @@ def main(
 
     mlp: Fashion-MNIST, 2 epochs of Adam. cnn: the same data, 1 epoch of SGD with momentum. In both the rate
     falls to 2% over the second half. ratings: sparse factorisation, 4 epochs of Adagrad.
-    shapes, eqa: the short runs that the built-in tasks `images` and `eqa` make with their defaults.
+    eqa: the run that the built-in task makes with its defaults.
     """
     flags = {FASHION: (fashion_mnist, "--fashion-mnist"), RATINGS: (ratings, "--ratings")}
     tasks = {name: TRIALS[name]["task.name"] for name in workloads}
