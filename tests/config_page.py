@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 
 from hogwild import config
+from hogwild.config.schema import tables_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
 OPENING = """# Config keys
 
-<!-- Written by `python -m tests.config_page` from hogwild/config.py. -->
+<!-- Written by `python -m tests.config_page` from hogwild/config/schema.py. -->
 
 ```
 hogwild-launch [CONFIG.toml] [--task NAME | FILE.py:Class | module:Class] [--workers N] [--gpus 0,1]
@@ -19,7 +20,8 @@ hogwild-launch [CONFIG.toml] [--task NAME | FILE.py:Class | module:Class] [--wor
 
 Flags beat the config file, which beats the task's defaults. `--set` takes any key, as in `optim.clip_norm=1`
 or `task.width=64`; a value that is not TOML is a string. `--task` is `task.name`. An unknown key is an error.
-Paths are relative to the working folder. A config file is at most 1 MiB, and a run has at most 512 ranks.
+Paths are relative to the working folder. A run has at most 512 ranks. [Files](files.md) has the encodings and
+the size that a config file may have.
 """
 
 
@@ -37,7 +39,7 @@ def section(title, schema, skipped=()):
 
 
 def page():
-    tables = config._tables(config.Config)
+    tables = tables_of(config.Config)
     parts = [section("Top level", config.Config, tables)]
     for name, schema in tables.items():
         parts.append(section(f"[{name}]", schema, config.Hyperparameters.model_fields))

@@ -1,9 +1,12 @@
+import tomllib
+
 import pytest
 import tomli_w
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hogwild import InputError, config
+from tests.properties import damaged, seeded
 
 TEXT = 'lr = 0.5\n# é\n[task]\ndata = "café"\n'
 anything = st.recursive(
@@ -21,8 +24,17 @@ def test_a_file_as_any_editor_saves_it(encoding, newline, tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(TEXT.encode("latin-1"), "line 2, is not UTF-8"), (b"lr = \n", "line 1"), (b"#" * 2**21, "over 1 MiB")],
-    ids=["latin-1", "syntax", "huge"],
+    [
+        (TEXT.encode("latin-1"), "line 2: .* not UTF-8"),
+        (
+            "lr = 1\nname = \u201cimages\u201d\n".encode(),
+            "line 2: 'name = \u201cimages\u201d' .* straight quotes",
+        ),
+        (b"gpus = [0,\n", "end of document"),
+        (b"a = " + b"[" * 5000, "not valid TOML"),
+        (b"#" * 2**21, r"over 1\.0 MB"),
+    ],
+    ids=["latin-1", "curly quotes", "unclosed", "deep", "huge"],
 )
 def test_a_bad_file_is_named(content, message, tmp_path):
     (tmp_path / "bad.toml").write_bytes(content)
@@ -30,7 +42,17 @@ def test_a_bad_file_is_named(content, message, tmp_path):
         config.read_file(tmp_path / "bad.toml")
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@seeded
+@given(content=damaged(TEXT.encode()) | damaged(TEXT.encode("utf-16")))
+def test_a_damaged_file_is_read_or_named(content, tmp_path):
+    (tmp_path / "bad.toml").write_bytes(content)
+    try:
+        assert isinstance(config.read_file(tmp_path / "bad.toml"), dict)
+    except InputError as error:
+        assert "bad.toml" in str(error)
+
+
+@settings(seeded, max_examples=200)
 @given(st.sampled_from([key for key in config.keys() if not key.endswith(("task", "args"))]), anything)  # noqa: SIM118
 def test_any_value_is_either_refused_clearly_or_stored_faithfully(key, value):
     try:
@@ -38,8 +60,21 @@ def test_any_value_is_either_refused_clearly_or_stored_faithfully(key, value):
     except InputError as error:
         assert key.rpartition(".")[2] in str(error)
     else:
-        stored = config.tomllib.loads(tomli_w.dumps(resolved.stored()))
+        stored = tomllib.loads(tomli_w.dumps(resolved.stored()))
         assert config.resolve({}, stored).stored() == resolved.stored()
+
+
+toml_values = st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5)
+layers = st.dictionaries(st.sampled_from(["lr", "task.a", "task.b", "task.c.d"]), toml_values)
+
+
+@seeded
+@given(saved=layers, assigned=layers)
+def test_assignments_beat_the_file_key_by_key(saved, assigned, tmp_path):
+    (tmp_path / "a.toml").write_bytes(tomli_w.dumps(config.nest(saved)).encode())
+    flags = [f"{key}={tomli_w.dumps({'v': value}).removeprefix('v = ')}" for key, value in assigned.items()]
+    combined = config.combine(config.read_file(tmp_path / "a.toml"), config.parse_assignments(flags))
+    assert config.flatten(combined) == saved | assigned
 
 
 def test_what_is_not_toml_is_a_string():

@@ -56,7 +56,9 @@ class Sender(_Socket):
         self.socket.connect(address.endpoint)
 
     def send(self, record: Record) -> None:
-        with suppress(zmq.Again):  # The collector reads what it missed from the sender's log.
+        # The collector reads what it missed from the sender's log. That includes what JSON can spell and
+        # msgpack cannot: a path that is not UTF-8, or an integer of over 64 bits.
+        with suppress(zmq.Again, UnicodeEncodeError, OverflowError):
             self.socket.send(encode(record, self._token), zmq.NOBLOCK)
 
 

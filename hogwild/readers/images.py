@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 Size = tuple[int, int]
 """Height and width."""
 
-_SUFFIX = re.compile(r"\.(avif|bmp|gif|jfif|jp2|jpe?g|p[bgnp]m|png|tiff?|webp)$", re.IGNORECASE)
-_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
+_SUFFIX = re.compile(r"\.(avif|bmp|gif|hei[cf]|jfif|jp2|jpe?g|p[bgnp]m|png|tiff?|webp)$", re.IGNORECASE)
+_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r", "lost+found"}
 
 
 def has_image_suffix(name: str) -> bool:
@@ -30,7 +30,7 @@ def has_image_suffix(name: str) -> bool:
 
 def is_litter(name: str) -> bool:
     """Whether a file or folder is hidden, or one of those that operating systems leave behind."""
-    return name.startswith(".") or name.lower() in _LITTER
+    return name.startswith(".") or name.lower() in _LITTER or name.endswith("Zone.Identifier")
 
 
 def as_size(value: int | Iterable[int], option: str) -> Size:
@@ -46,13 +46,20 @@ def _opened(source: Path | bytes, name: str) -> Iterator[Image]:
     import PIL.Image
 
     try:
-        with PIL.Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+        # Given a path, Pillow maps the file, and then scrambles a TIFF that lies on its side.
+        with (
+            io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file,
+            PIL.Image.open(file) as image,
+        ):
             yield image
     except FileNotFoundError:
         raise InputError(f"The image {name} is missing. Restore it, or correct its path.") from None
     except PIL.Image.UnidentifiedImageError:
-        raise InputError(f"{name} is not an image, or is corrupt. Replace or remove it.") from None
-    except (OSError, ValueError, SyntaxError, EOFError, PIL.Image.DecompressionBombError) as error:
+        raise InputError(
+            f"{name} is not an image, or is corrupt, or is in a format such as HEIC. "
+            "Save it as PNG or JPEG, or remove it."
+        ) from None
+    except Exception as error:  # Pillow's decoders raise a dozen kinds for damage.
         raise InputError(f"Cannot read the image {name}: {error}. Replace or remove it.") from None
 
 
@@ -63,6 +70,8 @@ def read_image(source: Path | bytes, size: Size, name: str | None = None) -> np.
 
     with _opened(source, name or str(source)) as image:
         image.draft(None, (2 * max(size), 2 * max(size)))  # A large JPEG decodes much faster at a fraction.
+        if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+            raise ValueError("its pixels are signed, 32-bit or floating-point, so their range is unknown")
         image = _to_rgb(PIL.ImageOps.exif_transpose(image))
         return np.asarray(image.resize(size[::-1], PIL.Image.Resampling.BILINEAR)).transpose(2, 0, 1)
 
@@ -70,11 +79,8 @@ def read_image(source: Path | bytes, size: Size, name: str | None = None) -> np.
 def _to_rgb(image: Image) -> Image:
     import PIL.Image
 
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255.
-        pixels = np.asarray(image)
-        if image.mode == "F" or pixels.min() < 0 or pixels.max() > 0xFFFF:
-            raise ValueError("its pixels are not 8-bit or 16-bit, so their range is unknown")
-        image = PIL.Image.fromarray((pixels >> 8).astype(np.uint8))
+    if image.mode.startswith("I"):  # 16 bits, which Pillow's own conversion clips at 255.
+        image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
@@ -87,6 +93,8 @@ def usual_size(images: Iterable[tuple[Path | bytes, str]], longest_side: int) ->
     sizes: Counter[Size] = Counter()
     for source, name in images:
         with _opened(source, name) as image:
+            if image.format == "TIFF":
+                image.load()  # Pillow turns these itself, and then drops the tag.
             on_its_side = image.getexif().get(PIL.ExifTags.Base.Orientation) in (5, 6, 7, 8)
             sizes[(image.width, image.height) if on_its_side else (image.height, image.width)] += 1
     (height, width), _ = sizes.most_common(1)[0]

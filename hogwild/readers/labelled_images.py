@@ -4,11 +4,12 @@ import logging
 import math
 import os
 import re
+import unicodedata
 import zipfile
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,15 +20,13 @@ from hogwild.readers import images
 from hogwild.readers.hdf5 import Hdf5Array, list_arrays
 from hogwild.readers.idx import read_idx
 from hogwild.readers.images import Size
+from hogwild.readers.memory import require_room
+from hogwild.readers.npz import open_npz
+from hogwild.readers.splits import split_named
 
 logger = logging.getLogger(__name__)
 
-LONGEST_DEFAULT_SIDE = 64
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
-    **dict.fromkeys(["test", "testing", "t10k"], "test"),
-}
+_LONGEST_DEFAULT_SIDE = 64
 # In order of preference, so that "train_data/labels" holds labels.
 _ROLES = {
     **dict.fromkeys(["labels", "label", "targets", "target", "y"], "labels"),
@@ -143,42 +142,43 @@ def read_splits(
     if not path.exists():
         raise InputError(f"The data {path} does not exist. Check the path.")
     if path.is_file():
-        return _pair_arrays(_read_npz(path) if zipfile.is_zipfile(path) else _read_hdf5(path), path, roles)
+        return _read_file(path, roles)
     if idx_files := [entry for entry in _entries(path) if entry.is_file() and _IDX_NAME.search(entry.name)]:
         # torchvision keeps each download beside what it unpacked from it.
         by_name = {file.name.removesuffix(".gz"): file for file in reversed(idx_files)}
-        return _pair_arrays({name: read_idx(file) for name, file in by_name.items()}, path, roles)
+        return _pair_arrays({name: partial(read_idx, file) for name, file in by_name.items()}, path, roles)
     return _read_folders(path, size)
 
 
-def _read_hdf5(path: Path) -> dict[str, Hdf5Array]:
+def _read_file(path: Path, roles: Mapping[str, str]) -> dict[str, Split]:
     import h5py
 
-    if not h5py.is_hdf5(path):
-        raise InputError(f"{path} is not an HDF5 or npz file. For IDX files or images, give their folder.")
-    return list_arrays(path)
-
-
-def _read_npz(path: Path) -> dict[str, np.ndarray]:
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            if all(name.endswith(".npy") for name in file.zip.namelist()):
-                return dict(file)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"Cannot read {path}: {error}. Save plain arrays with numpy.savez.") from None
-    raise InputError(f"{path} is a zip archive, not an npz file. Unpack it, and give the folder.")
+    if h5py.is_hdf5(path):
+        arrays = list_arrays(path)
+        return _pair_arrays({name: partial(arrays.get, name) for name in arrays}, path, roles)
+    if not zipfile.is_zipfile(path):
+        raise InputError(
+            f"{path} is not a whole HDF5 or npz file. For IDX files or images, give their folder."
+        )
+    with open_npz(path) as stored:
+        return _pair_arrays(stored, path, roles)
 
 
 def _words(name: str) -> list[str]:
     return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-def _pair_arrays(arrays: Mapping[str, Any], path: Path, given: Mapping[str, str]) -> dict[str, Split]:
-    """Sorts arrays into splits and roles by the words in their names, as in `x_train` or `val/labels`."""
+def _pair_arrays(
+    arrays: Mapping[str, Callable[[], Any]], path: Path, given: Mapping[str, str]
+) -> dict[str, Split]:
+    """Sorts arrays into splits and roles by the words in their names, as in `x_train` or `val/labels`.
+
+    Only those that have a role are read.
+    """
     found: dict[tuple[str, str], list[str]] = {}
     for name in arrays:
         words = _words(name)
-        split = next((_SPLITS[word] for word in words if word in _SPLITS), "train")
+        split = next(filter(None, map(split_named, words)), "test" if "t10k" in words else "train")
         roles = [role for key, role in given.items() if set(_words(key)) <= set(words)]
         roles += [role for word, role in _ROLES.items() if word in words and role not in given.values()]
         if roles and "names" not in words:
@@ -197,19 +197,28 @@ def _pair_arrays(arrays: Mapping[str, Any], path: Path, given: Mapping[str, str]
                 "Name them like train_images and train_labels, or set task.images_key and task.labels_key."
             )
         (name,) = found[split, "images"]
-        pixels, count, labels = ArrayPixels(arrays[name], f"{path}: {name}"), arrays[name].shape[0], None
+        stored, labels = arrays[name](), None
+        pixels, count = ArrayPixels(stored, f"{path}: {name}"), stored.shape[0]
         for key in found.get((split, "labels"), []):
-            labels = _as_labels(arrays[key][np.arange(arrays[key].shape[0])], count, f"{path}: {key}")
+            labels = _as_labels(arrays[key](), count, f"{path}: {key}")
         splits[split] = Split(pixels, np.arange(count), labels)
     return splits
 
 
-def _as_labels(array: np.ndarray, count: int, where: str) -> np.ndarray:
+def _class_name(label: object) -> str:
+    """One spelling, whether or not accents are stored apart, as macOS does."""
+    return unicodedata.normalize("NFC", os.fsdecode(label) if isinstance(label, bytes) else str(label))
+
+
+def _as_labels(stored: np.ndarray | Hdf5Array, count: int, where: str) -> np.ndarray:
     """Integers or strings, from a vector, a column, a row or one-hot rows."""
-    if array.ndim == 2 and array.shape in ((count, 1), (1, count)):
+    shape = stored.shape or (1,)
+    if shape[0] != count and shape != (1, count):
+        raise InputError(f"{where} has {shape[0]:,} labels for {count:,} images. Give one for each.")
+    require_room(where, math.prod(shape) * stored.dtype.itemsize)
+    array = stored[np.arange(shape[0])] if isinstance(stored, Hdf5Array) else stored.reshape(shape)
+    if shape in ((count, 1), (1, count)):
         array = array.ravel()
-    if len(array) != count:
-        raise InputError(f"{where} has {len(array):,} labels for {count:,} images. Give one for each.")
     if array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():
         return array.argmax(axis=1)
     if array.ndim != 1:
@@ -217,7 +226,7 @@ def _as_labels(array: np.ndarray, count: int, where: str) -> np.ndarray:
             f"{where} has shape {array.shape} and is not one-hot. Give one class for each image."
         )
     if array.dtype.kind in "SOU":
-        return np.array([os.fsdecode(label) if isinstance(label, bytes) else str(label) for label in array])
+        return np.array([_class_name(label) for label in array])
     if array.dtype.kind not in "biuf":
         raise InputError(f"{where} has type {array.dtype}. Give integers or strings.")
     if array.dtype.kind == "f" and not (whole := np.isfinite(array) & (array == array.round())).all():
@@ -240,17 +249,21 @@ def _files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator
         yield from _files_under(entry, above | {real}) if entry.is_dir() else [entry]
 
 
-def _read_folders(root: Path, size: Size | None) -> dict[str, Split]:
-    folders: dict[str, Path] = {}
-    for entry in _entries(root):
-        if entry.is_dir() and (split := _SPLITS.get(_SPLIT_ENDING.sub("", entry.name.lower()))):
-            if split in folders and _has_folders(entry):
-                raise InputError(f"{folders[split]} and {entry} are both {split} splits. Rename one.")
-            folders[split] = entry
+def _split_folders(root: Path) -> dict[str, Path]:
+    named = {entry: split_named(_SPLIT_ENDING.sub("", entry.name.lower())) for entry in _entries(root)}
+    found = [(split, entry) for entry, split in named.items() if split and entry.is_dir()]
     # "train" may also be a vehicle, so a split must hold class folders, or stand beside one that does.
-    if not any(map(_has_folders, folders.values())):
-        folders = {"train": root}
+    if not any(inner.is_dir() for _, entry in found for inner in _entries(entry)):
+        return {"train": root}
+    folders: dict[str, Path] = {}
+    for split, entry in found:
+        if folders.setdefault(split, entry) != entry:
+            raise InputError(f"{folders[split]} and {entry} are both {split} splits. Rename one.")
+    return folders
 
+
+def _read_folders(root: Path, size: Size | None) -> dict[str, Split]:
+    folders = _split_folders(root)
     files: dict[str, list[Path]] = {split: [] for split in folders}
     left_out: list[Path] = []
     for file in _files_under(root):
@@ -264,8 +277,9 @@ def _read_folders(root: Path, size: Size | None) -> dict[str, Split]:
         if not chosen:
             raise InputError(f"{folder} has no images and no IDX files. Put images in one folder per class.")
         some = chosen[:: math.ceil(len(chosen) / 64)]
-        size = size or images.usual_size(((file, str(file)) for file in some), LONGEST_DEFAULT_SIDE)
-        labels = np.array([file.relative_to(folder).parts[0] for file in labelled]) if labelled else None
+        size = size or images.usual_size(((file, str(file)) for file in some), _LONGEST_DEFAULT_SIDE)
+        classes = [_class_name(file.relative_to(folder).parts[0]) for file in labelled]
+        labels = np.array(classes) if classes else None
         splits[split] = Split(FilePixels(root, chosen, size), np.arange(len(chosen)), labels)
     if left_out:
         logger.warning(
@@ -274,7 +288,3 @@ def _read_folders(root: Path, size: Size | None) -> dict[str, Split]:
             left_out[0],
         )
     return splits
-
-
-def _has_folders(folder: Path) -> bool:
-    return any(entry.is_dir() for entry in _entries(folder))

@@ -1,7 +1,7 @@
 """Named columns from a table, row by row: CSV, TSV and their like, or JSON Lines.
 
 The format is told from the content. Cells may be separated by commas, tabs, semicolons, bars, `::` or
-spaces. The header may follow title rows, within the first HEAD_LINES lines that are not blank. Its names
+spaces. The header may follow title rows, within the first _HEAD_LINES lines that are not blank. Its names
 match whatever their case, spaces and punctuation: `User ID`, `userId` and `user_id` are one name.
 Memory does not grow with the file. A row holds at most `text.MAX_LINE_CHARS`.
 """
@@ -15,20 +15,20 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from hogwild.errors import InputError
 from hogwild.readers.text import MAX_LINE_CHARS, FilePath, excerpt, json_objects, line_error, read_lines
 
-HEAD_LINES = 50
-SEPARATORS = ("\t", ",", ";", "|", "::", " ")
+_HEAD_LINES = 50
+_SEPARATORS = ("\t", ",", ";", "|", "::", " ")
 
 Line = tuple[int, str]
 Row = tuple[int, list[Any]]
 Column = str | Sequence[str] | int
 Positions = Mapping[int, Mapping[str, int]] | Callable[[list[list[str]]], Mapping[str, int]]
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def read_table(
@@ -74,10 +74,10 @@ def _head(lines: Iterator[Line]) -> list[Line]:
     """The first lines, from the first that is not blank."""
     first = next((line for line in lines if line[1].strip()), None)
     head, filled = ([first], 1) if first else ([], 0)
-    for line in islice(lines, 100 * HEAD_LINES):
+    for line in islice(lines, 100 * _HEAD_LINES):
         head.append(line)
         filled += bool(line[1].strip())
-        if filled == HEAD_LINES:
+        if filled == _HEAD_LINES:
             break
     return head
 
@@ -190,26 +190,48 @@ def _split(text: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
+class _Candidate(NamedTuple):
+    """One line of the head, cut at one separator, that has some of the wanted names."""
+
+    required: int
+    named: int
+    index: int
+    separator: str
+    cells: list[str]
+
+
 def _find_header(wanted: _Wanted, head: list[Line]) -> _Layout | None:
     """The first line with the most of the wanted names. Having few of them, it is more likely a title."""
     candidates = [
-        (sum(key in wanted.required for key in found), len(found), -start, len(cells), separator, cells)
-        for start, (_, text) in enumerate(head)
-        for separator in SEPARATORS
-        if separator != " " or not any(other in text for other in SEPARATORS[:-1])
+        _Candidate(sum(key in wanted.required for key in found), len(found), index, separator, cells)
+        for index, (_, text) in enumerate(head)
+        for separator in _SEPARATORS
+        if separator != " " or not any(other in text for other in _SEPARATORS[:-1])
         if (found := wanted.find(cells := _split(text, separator)))
     ]
     needed = sum(key in wanted.names for key in wanted.required)
-    marked = [candidate for candidate in candidates if candidate[4] != " "]
-    # Any title has spaces between its words, so they separate only a whole header of several names.
-    spaced = [candidate for candidate in candidates if candidate[0] == needed and candidate[1] > 1]
-    likely = [candidate for candidate in marked if candidate[0] == needed] or spaced or marked
+    whole = [each for each in candidates if each.required == needed > 0]
+    # A row of data may hold a name, such as "cat" or "movie". Unlike a header, it also holds numbers.
+    partial = [each for each in candidates if not any(cell[:1].isdigit() for cell in each.cells)]
+    likely = (
+        [each for each in whole if each.separator != " "]
+        # Any title has spaces between its words, so they separate only a whole header of several names.
+        or [each for each in whole if each.named > 1]
+        or [each for each in partial if each.separator != " "]
+    )
     if not likely:
         return None
-    *_, before, width, separator, header = max(likely, key=lambda candidate: candidate[:4])
-    line = head[-before][0]
+    *_, index, separator, header = max(likely, key=lambda c: (c.required, c.named, -c.index, len(c.cells)))
+    line, width = head[index][0], len(header)
     indices = wanted.locate(line, header) | _by_place(wanted, wanted.places, line, width)
-    return _Layout(separator, 1 - before, width, indices, header)
+    for above in head[:index]:
+        if _filled_width(_split(above[1], separator)) >= _filled_width(header) > 1 and separator != " ":
+            _warn_of_title(wanted.path, above)  # It could be a row of the table.
+    return _Layout(separator, index + 1, width, indices, header)
+
+
+def _warn_of_title(path: FilePath, line: Line) -> None:
+    logger.warning("%s, line %d: skipping %s as a title.", path, line[0], excerpt(line[1]))
 
 
 def _by_place(wanted: _Wanted, places: Mapping[str, int], line: int, width: int) -> dict[str, int]:
@@ -230,7 +252,7 @@ def _without_header(wanted: _Wanted, head: list[Line], positions: Positions) -> 
         return max(((count, width) for width, count in widths.items() if width > 1), default=(0, 1))
 
     # Every row may have a comma inside a cell, as in 4,5. Tabs are seldom inside one.
-    separator = max(SEPARATORS[:-1], key=lambda each: (fit(each)[0], each == "\t", fit(each)[1]))
+    separator = max(_SEPARATORS[:-1], key=lambda each: (fit(each)[0], each == "\t", fit(each)[1]))
     if not fit(separator)[0]:
         separator = " "
     width = fit(separator)[1]
@@ -250,8 +272,7 @@ def _without_header(wanted: _Wanted, head: list[Line], positions: Positions) -> 
         if any(rows[start]):
             if rows[start][0][:1].isdigit():
                 break
-            number, text = head[start]
-            log.warning("%s, line %d: skipping %s as a title.", wanted.path, number, excerpt(text))
+            _warn_of_title(wanted.path, head[start])
         start += 1
     return _Layout(separator, start, width, _by_place(wanted, places, head[start][0], width))
 

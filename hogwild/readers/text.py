@@ -2,28 +2,28 @@
 
 A file may be compressed with gzip, whatever its name. It is UTF-8, or UTF-16 or UTF-32, with or without a
 byte-order mark, and its lines end in LF, CRLF or CR. Any other encoding is an error and is never guessed.
-Files are streamed. A line holds at most MAX_LINE_CHARS, and one JSON value at most MAX_JSON_CHARS.
+Files are streamed. A line holds at most MAX_LINE_CHARS, and one JSON value at most MAX_JSON_BYTES.
 """
 
 import codecs
 import gzip
 import io
 import json
+import os
 import re
 import zlib
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain
-from os import PathLike
 from typing import Any
 
-from hogwild.errors import InputError
+from hogwild.errors import InputError, format_bytes
 
 MAX_LINE_CHARS = 1 << 24
-MAX_JSON_CHARS = 1 << 30
+MAX_JSON_BYTES = 1 << 30
 
-FilePath = str | PathLike[str]
+FilePath = str | os.PathLike[str]
 
 # The mark of UTF-32 LE starts with that of UTF-16 LE, so it comes first.
 _MARKS = {
@@ -36,6 +36,8 @@ _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
     b"PAR1\x15": "a Parquet file. Export it as CSV or JSON Lines",
+    b"\x89HDF\r\n": "an HDF5 file. Give a text file here",
+    b"BZh91AY": "compressed with bzip2. Unpack it",
     b"\xfd7zXZ": "compressed with xz. Unpack it",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it",
 }
@@ -78,10 +80,15 @@ def read_lines(path: FilePath, *, max_chars: int = MAX_LINE_CHARS) -> Generator[
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
+def open_unpacked(path: FilePath, stack: ExitStack) -> Any:
+    """A file's bytes, gzipped or not. Browsers unpack downloads and keep the name, so that is no guide."""
+    stream = stack.enter_context(open(path, "rb"))  # noqa: SIM115
+    is_gzip = stream.peek(2).startswith(b"\x1f\x8b")
+    return stack.enter_context(gzip.GzipFile(fileobj=stream)) if is_gzip else stream
+
+
 def _open(path: FilePath, stack: ExitStack) -> io.TextIOWrapper:
-    stream: Any = stack.enter_context(open(path, "rb"))  # noqa: SIM115
-    if stream.peek(2).startswith(b"\x1f\x8b"):
-        stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
+    stream = open_unpacked(path, stack)
     start = stream.peek(8)[:8]
     for magic, what in _NOT_TEXT.items():
         if start.startswith(magic):
@@ -97,9 +104,30 @@ def _open(path: FilePath, stack: ExitStack) -> io.TextIOWrapper:
     return stack.enter_context(io.TextIOWrapper(stream, encoding, errors))
 
 
+def read_text(path: FilePath, max_bytes: int) -> str:
+    """A whole file, with LF between its lines and none after the last."""
+    with closing(read_lines(path, max_chars=max_bytes)) as lines:
+        return _join(path, (line for _, line in lines), max_bytes)
+
+
+def _join(path: FilePath, lines: Iterable[str], max_bytes: int) -> str:
+    too_large = InputError(
+        f"{path} is over {format_bytes(max_bytes)}, the limit for a file that is read whole."
+    )
+    if os.path.isfile(path) and os.path.getsize(path) > max_bytes:
+        raise too_large
+    kept, size = [], 0
+    for line in lines:  # What a pipe or a gzipped file holds shows only now.
+        if size + len(line) > max_bytes:
+            raise too_large
+        size += len(line) + 1
+        kept.append(line)
+    return "\n".join(kept)
+
+
 def read_json(path: FilePath) -> Any:
     """The one JSON value that a file holds."""
-    text = _join(path, (line for _, line in read_lines(path, max_chars=MAX_JSON_CHARS)))
+    text = read_text(path, MAX_JSON_BYTES)
     if not text.strip():
         raise InputError(f"{path} is empty. Give a JSON file.")
     return _parse(path, 1, text)
@@ -122,21 +150,11 @@ def json_objects(path: FilePath, lines: Iterator[tuple[int, str]]) -> Iterator[t
         if not text:
             continue
         if first and (text.startswith("[") or not text.endswith("}")):
-            rest = _join(path, chain([line], (later for _, later in lines)))
+            rest = _join(path, chain([line], (later for _, later in lines)), MAX_JSON_BYTES)
             yield from _spread_objects(path, number, rest)
             return
         first = False
         yield number, _as_object(path, number, _parse(path, number, line))
-
-
-def _join(path: FilePath, lines: Iterable[str]) -> str:
-    kept, size = [], 0
-    for line in lines:
-        size += len(line) + 1
-        if size > MAX_JSON_CHARS:
-            raise InputError(f"{path} has over {MAX_JSON_CHARS:,} characters of JSON in one piece. Split it.")
-        kept.append(line)
-    return "\n".join(kept)
 
 
 def _parse(path: FilePath, first_line: int, text: str) -> Any:

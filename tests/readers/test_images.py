@@ -2,10 +2,13 @@ import io
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
 from hogwild import InputError
 from hogwild.readers.images import read_image, usual_size
+from tests.properties import damaged, seeded
 
 
 def encoded(image, format="PNG", **options):
@@ -43,14 +46,15 @@ def test_every_mode_becomes_rgb_of_the_wanted_size(content, colour):
     assert (pixels.transpose(1, 2, 0) == colour).all()
 
 
-def test_a_photograph_taken_on_its_side_is_turned_upright():
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_a_photograph_taken_on_its_side_is_turned_upright(tmp_path, format):
     image = Image.new("L", (32, 16))
     image.paste(255, (0, 0, 16, 16))
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
-    content = encoded(image, "JPEG", exif=exif)
-    assert usual_size([(content, "a")], 64) == (32, 16)
-    pixels = read_image(content, (32, 16), "a")
+    image.save(tmp_path / "a", format, exif=exif)
+    assert usual_size([(tmp_path / "a", "a")], 64) == (32, 16)
+    pixels = read_image(tmp_path / "a", (32, 16))
     assert pixels[:, :12].min() > 240 and pixels[:, 20:].max() < 15
 
 
@@ -71,11 +75,27 @@ NOISE = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64), dt
         encoded(NOISE)[:900],
         encoded(NOISE, "JPEG")[:900],
         encoded(Image.new("F", (2, 2)), "TIFF"),
+        encoded(Image.new("I", (2, 2), 200), "TIFF"),
     ],
-    ids=["missing", "empty", "text", "short png", "short jpeg", "float"],
+    ids=["missing", "empty", "text", "short png", "short jpeg", "float", "32-bit"],
 )
 def test_an_unreadable_image_is_named(tmp_path, content):
     if content is not None:
         (tmp_path / "broken.png").write_bytes(content)
     with pytest.raises(InputError, match=r"broken\.png"):
         read_image(tmp_path / "broken.png", (8, 8))
+
+
+def test_too_many_pixels_are_refused_by_the_header():
+    with pytest.raises(InputError, match="exceeds limit of 178956970 pixels"):
+        read_image(b"P5 20000 20000 255 ", (8, 8), "a")
+
+
+@pytest.mark.filterwarnings("ignore")
+@seeded
+@given(st.one_of(damaged(encoded(NOISE.resize((4, 4)), kind)) for kind in ["PNG", "JPEG", "GIF", "TIFF"]))
+def test_a_damaged_image_is_read_or_named(content):
+    try:
+        assert read_image(content, (2, 3), "broken").shape == (3, 2, 3)
+    except InputError as error:
+        assert "broken" in str(error)

@@ -45,7 +45,8 @@ def contents(split):
 def test_idx_files_gzipped_or_not(tmp_path, forms):
     for pack, suffix in forms:
         write_idx(tmp_path, pack, suffix)
-    (tmp_path / "README").write_text("stray")
+    for stray in ["README", "._train-images-idx3-ubyte", "train-images-idx3-ubyte:Zone.Identifier"]:
+        (tmp_path / stray).write_text("stray")
     splits = read_splits(tmp_path)
     assert splits.keys() == {"train", "test"}
     np.testing.assert_equal(contents(splits["train"]), (X[:4, None], [0, 1, 2, 0]))
@@ -76,6 +77,11 @@ def test_a_damaged_idx_file_is_named(tmp_path, content):
 def test_arrays_are_found_by_their_names(tmp_path, file, names, split):
     path = save(tmp_path / file, {names[0]: X, names[1]: Y, "label_names": np.array([b"a", b"b", b"c"])})
     np.testing.assert_equal(contents(read_splits(path)[split]), (X[:, None], Y.tolist()))
+
+
+def test_an_array_without_a_role_is_not_read(tmp_path):
+    path = save(tmp_path / "a.npz", {"x": X, "y": Y, "notes": np.array([{}])})
+    assert read_splits(path)["train"].labels.tolist() == Y.tolist()
 
 
 def test_keys_pick_arrays_of_other_names(tmp_path):
@@ -159,6 +165,24 @@ def test_split_folders_of_class_folders(tmp_path):
     assert splits["train"].labels.tolist() == ["a", "b"]
     assert splits["val"].labels.tolist() == ["b"]
     assert splits["test"].labels is None and splits["test"].pixels.shape == (3, 4, 4)
+
+
+def test_a_class_with_accents_is_one_class_from_any_system(tmp_path):
+    write_images(tmp_path, ["train/caf\xe9/1.png", "val/cafe\u0301/1.png"])
+    assert [split.labels.tolist() for split in read_splits(tmp_path).values()] == [["caf\xe9"]] * 2
+
+
+def test_photographs_that_cannot_be_read_are_not_passed_over(tmp_path):
+    write_images(tmp_path, ["a/1.png"])
+    (tmp_path / "a/2.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(InputError, match=r"2\.HEIC"):
+        read_splits(tmp_path)
+
+
+def test_two_folders_for_one_split(tmp_path):
+    write_images(tmp_path, ["train/a/1.png", "test/a/1.png", "test_images/1.png"])
+    with pytest.raises(InputError, match="both test splits"):
+        read_splits(tmp_path)
 
 
 def test_classes_that_are_named_like_splits_stay_classes(tmp_path):

@@ -2,11 +2,12 @@ import csv
 import io
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from hogwild import InputError
 from hogwild.readers.tables import read_table
+from tests.properties import seeded
 
 COLUMNS = {"user": ("user", "user_id"), "item": "item", "note": "note"}
 
@@ -59,6 +60,18 @@ def test_a_title_above_a_table_without_header_is_reported(read, caplog):
     assert "line 1: skipping 'Clicks'" in caplog.text
 
 
+def test_only_a_title_that_could_be_a_row_is_reported_above_a_header(read, caplog):
+    read("Clicks\n0,z\nuser,item\n1,a\n")
+    assert "line 2: skipping '0,z'" in caplog.text and "Clicks" not in caplog.text
+
+
+def test_a_row_that_holds_a_columns_name_is_no_header(read):
+    rows = [(1, ["1", "a", None]), (2, ["2", "note", None]), (3, ["3", "item", None])]
+    content = "1,a\n2,note\n3,item\n"
+    assert read(content, {"user": 1, "item": 2, "note": "note"}) == rows
+    assert read(content, positions={2: {"user": 1, "item": 2}}) == rows
+
+
 def test_bare_quotes_in_tsv_do_not_swallow_rows(read):
     rows = read('user\titem\n"1\ta\n2"\t"b" c\n3\t"d ""e"""\n4\t"f\ng"\n"5\th"\n')
     cells = [['"1', "a"], ['2"', '"b" c'], ["3", 'd "e"'], ["4", "f\ng"], ['"5', 'h"']]
@@ -94,11 +107,20 @@ def test_faults_name_the_file_and_line(read, content, message):
 cells = st.text('ab,;|" \n', min_size=1, max_size=6).map(str.strip).filter(bool)
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
-@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=4), st.sampled_from(",;|"))
-def test_reads_back_what_the_csv_module_writes(tmp_path_factory, rows, separator):
+@seeded
+@given(rows=st.lists(st.tuples(cells, cells), min_size=1, max_size=4), separator=st.sampled_from(",;|\t"))
+def test_reads_back_what_the_csv_module_writes(read, rows, separator):
     buffer = io.StringIO()
     csv.writer(buffer, delimiter=separator).writerows([("user", "item"), *rows])
-    path = tmp_path_factory.getbasetemp() / "written.csv"
-    path.write_bytes(buffer.getvalue().encode())
-    assert [tuple(values) for _, values in read_table(path, {"user": "user", "item": "item"})] == rows
+    assert [tuple(values[:2]) for _, values in read(buffer.getvalue())] == rows
+
+
+@seeded
+@given(pieces=st.lists(st.sampled_from(["user", "item", "note", "user,item\n", "::", *'1a,;\t "\n{}[]:'])))
+def test_any_text_gives_whole_rows_or_is_named(read, pieces):
+    try:
+        rows = read("".join(pieces), positions={2: {"user": 1, "item": 2}})
+    except InputError as error:
+        assert "table.csv" in str(error)
+    else:
+        assert rows and all(user and item for _, (user, item, _) in rows)

@@ -3,10 +3,13 @@ import gzip
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from hogwild import InputError
 from hogwild.readers import text
 from hogwild.readers.text import read_json, read_json_lines, read_lines
+from tests.properties import seeded
 
 TEXT = "one\n\nzwölf \u2028 \x85 三\nlast"
 
@@ -27,6 +30,17 @@ def saved(tmp_path):
 def test_every_way_of_saving_gives_the_same_lines(saved, encoding, end, compress):
     path = saved(compress(TEXT.replace("\n", end).encode(encoding)))
     assert list(read_lines(path)) == list(enumerate(TEXT.split("\n"), 1))
+
+
+@seeded
+@given(
+    lines=st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\n\ufeff")), min_size=1),
+    encoding=st.sampled_from(["utf-8-sig", "utf-16", "utf-32"]),
+    end=st.sampled_from(["\n", "\r\n", "\r"]),
+)
+def test_any_lines_read_back(saved, lines, encoding, end):
+    path = saved("".join(line + end for line in lines).encode(encoding))
+    assert list(read_lines(path)) == list(enumerate(lines, 1))
 
 
 def test_joined_files_lose_each_mark(saved):
@@ -60,9 +74,11 @@ def test_missing_file_and_folder(tmp_path):
 def test_limits(saved, monkeypatch):
     with pytest.raises(InputError, match="line 2: the line has over 4 characters"):
         list(read_lines(saved("1234\n12345\n"), max_chars=4))
-    monkeypatch.setattr(text, "MAX_JSON_CHARS", 10)
-    with pytest.raises(InputError, match="over 10 characters of JSON"):
-        read_json(saved("[\n1,\n2,\n3,\n4]"))
+    monkeypatch.setattr(text, "MAX_JSON_BYTES", 100)
+    # By its size, before the zero byte is met; and while it is unpacked.
+    for content in (bytes(101), gzip.compress(b"[\n" + b"1,\n" * 100 + b"2]")):
+        with pytest.raises(InputError, match="is over 100 B"):
+            read_json(saved(content))
 
 
 RECORDS = [{"a": 1, "b": [2]}, {"a": "}"}]

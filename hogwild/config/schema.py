@@ -1,17 +1,14 @@
-"""The settings of a run: one frozen, typed schema, and how layers of values are merged into it."""
+"""Every config key, with its type, default and meaning; and what to say about a value that does not fit."""
 
-import tomllib
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from hogwild.config.dotted import merge, nest
 from hogwild.errors import InputError, suggest
 
 MAX_WORKERS = 512
-DEFAULT_EPOCHS = 10
-MAX_FILE_BYTES = 1 << 20
 
 _HIGHER_IS_BETTER = {
     *("acc", "accuracy", "top", "match", "precision", "recall", "f", "auc", "auroc", "map", "iou", "dice"),
@@ -239,7 +236,7 @@ class Cluster(Table):
 
 
 class Config(Table):
-    """Top-level keys. Each has the same name as its flag and its keyword of `fit`."""
+    """Each is a keyword of `fit`, and has the same name as its flag, where it has one."""
 
     workers: Annotated[int, Field(ge=0, le=MAX_WORKERS)] | None = None
     """Ranks. 0 does everything in the calling process. Default: one per core, at most 8."""
@@ -309,77 +306,11 @@ class Config(Table):
 
     def replace(self, values: Mapping[str, Any]) -> "Config":
         """A checked copy with some values, given by dotted key, changed."""
-        return validate(_merge(self.model_dump(), nest(values)))
+        return validate(merge(self.model_dump(), nest(values)))
 
     def stored(self) -> dict[str, Any]:
         """What config.toml holds: all that repeats the run, and nothing that says where it went."""
         return self.model_dump(exclude={"run_dir", "resume", "allow_change"}, exclude_none=True)
-
-
-def nest(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Turns dotted keys into tables, and paths and tuples into what TOML has for them."""
-    nested: dict[str, Any] = {}
-    for key, value in values.items():
-        *tables, last = str(key).split(".")
-        entry = {last: plain(value)}
-        for table in reversed(tables):
-            entry = {table: entry}
-        nested = _merge(nested, entry)
-    return nested
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Turns tables into dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
-    return flat
-
-
-def plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [plain(item) for item in value]
-    if isinstance(value, Path):
-        return str(value)
-    return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value
-
-
-def _merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(lower)
-    for key, value in upper.items():
-        both_tables = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = _merge(merged[key], value) if both_tables else value
-    return merged
-
-
-def combine(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Merges layers of values. A later one beats an earlier one, and None restores the default."""
-    merged: dict[str, Any] = {}
-    for layer in map(nest, layers):
-        old, new = flatten(merged), flatten(layer)
-        if (
-            new.get("eval.metric", old.get("eval.metric")) != old.get("eval.metric", "loss")
-            and "eval.metric" in new
-        ):
-            merged = _merge(merged, {"eval": {"mode": None, "target": None}})  # They were the old metric's.
-        merged = _merge(merged, layer)
-    return merged
-
-
-def resolve(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Config:
-    """The config for what the user has given, on top of a task's defaults."""
-    defaults, given = nest(defaults), nest(given)
-    if given.get("max_steps") is not None:
-        defaults.pop("epochs", None)
-    if given.get("optimizer", defaults.get("optimizer")) != defaults.get("optimizer"):
-        # The task chose these for its own optimiser, and another may not even have them.
-        specific = set(Hyperparameters.model_fields) - {"weight_decay"}
-        defaults["optim"] = {k: v for k, v in defaults.get("optim", {}).items() if k not in specific}
-    config = validate(combine(defaults, given))
-    unlimited = config.epochs is None and config.max_steps is None
-    return config.replace({"epochs": DEFAULT_EPOCHS}) if unlimited else config
 
 
 def validate(values: Mapping[str, Any]) -> Config:
@@ -389,13 +320,13 @@ def validate(values: Mapping[str, Any]) -> Config:
         raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
 
 
-def _tables(schema: type[Table]) -> dict[str, type[Table]]:
+def tables_of(schema: type[Table]) -> dict[str, type[Table]]:
     fields = {name: field.annotation for name, field in schema.model_fields.items()}
     return {name: kind for name, kind in fields.items() if isinstance(kind, type) and issubclass(kind, Table)}
 
 
 def _without_none(values: Mapping[str, Any], schema: type[Table]) -> dict[str, Any]:
-    tables = _tables(schema)
+    tables = tables_of(schema)
     return {
         key: _without_none(value, tables[key]) if key in tables and isinstance(value, Mapping) else value
         for key, value in values.items()
@@ -405,7 +336,7 @@ def _without_none(values: Mapping[str, Any], schema: type[Table]) -> dict[str, A
 
 def keys() -> list[str]:
     """Every dotted key of the schema."""
-    tables = _tables(Config)
+    tables = tables_of(Config)
     top = [name for name in Config.model_fields if name not in tables]
     return top + [f"{name}.{key}" for name, table in tables.items() for key in table.model_fields]
 
@@ -422,35 +353,3 @@ def _explain(problem: Any) -> str:
     if problem["type"] in ("model_type", "dict_type"):
         return f"{key} = {problem['input']!r} should be a table: set its keys, as in {key}.KEY=VALUE."
     return f"{key} = {problem['input']!r} {problem['msg'].removeprefix('Input ')}."
-
-
-def read_file(path: Path) -> dict[str, Any]:
-    """The values in a TOML file, as editors on any system save it."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-        if len(raw) > MAX_FILE_BYTES:
-            raise InputError(f"{path} is over 1 MiB, so it is not a config. Give a TOML file.")
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return tomllib.loads("\n".join(text.replace("\r\n", "\n").split("\r")))
-    except OSError as error:
-        raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
-
-
-def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """The values of `--set key=value` flags. A value that is not TOML is a string."""
-    values = {}
-    for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        if not equals or not all(key.strip().split(".")):
-            raise InputError(f"--set {assignment!r} is not key=value. Write it like --set task.width=64.")
-        try:
-            (values[key.strip()],) = tomllib.loads(f"value = {text}").values()
-        except ValueError:
-            values[key.strip()] = text
-    return values

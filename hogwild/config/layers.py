@@ -1,0 +1,68 @@
+"""Where values come from, and which beats which: a task's defaults, a TOML file, `--set` and flags."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hogwild.config.dotted import flatten, merge, nest
+from hogwild.config.schema import Config, Hyperparameters, validate
+from hogwild.errors import InputError
+from hogwild.readers.text import excerpt, line_error, read_text
+
+MAX_FILE_BYTES = 1 << 20
+_DEFAULT_EPOCHS = 10
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """The values in a TOML file, as editors on any system save it."""
+    text = read_text(path, MAX_FILE_BYTES)
+    try:
+        return tomllib.loads(text + "\n")
+    except (ValueError, RecursionError) as error:
+        if not (place := re.fullmatch(r"(.*) \(at line (\d+), (column \d+)\)", str(error))):
+            raise InputError(f"{path} is not valid TOML: {error}. Close each quote and bracket.") from None
+        reason, number, column = place.groups()
+        line = excerpt(text.split("\n")[int(number) - 1])
+        fix = 'Write key = value, once for each key, with text in straight quotes: name = "images".'
+        raise line_error(path, int(number), f"{line} is not valid TOML ({reason}, {column}). {fix}") from None
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """The values of `--set key=value` flags. A value that is not TOML is a string."""
+    values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not all(key.strip().split(".")):
+            raise InputError(f"--set {assignment!r} is not key=value. Write it like --set task.width=64.")
+        try:
+            (values[key.strip()],) = tomllib.loads(f"value = {text}").values()
+        except (ValueError, RecursionError):
+            values[key.strip()] = text
+    return values
+
+
+def combine(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Merges layers of values. A later one beats an earlier one, and None restores the default."""
+    merged: dict[str, Any] = {}
+    for layer in map(nest, layers):
+        metric = flatten(merged).get("eval.metric", "loss")
+        if flatten(layer).get("eval.metric", metric) != metric:
+            merged = merge(merged, {"eval": {"mode": None, "target": None}})  # They were the old metric's.
+        merged = merge(merged, layer)
+    return merged
+
+
+def resolve(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Config:
+    """The config for what the user has given, on top of a task's defaults."""
+    defaults, given = nest(defaults), nest(given)
+    if given.get("max_steps") is not None:
+        defaults.pop("epochs", None)
+    if given.get("optimizer", defaults.get("optimizer")) != defaults.get("optimizer"):
+        # The task chose these for its own optimiser, and another may not even have them.
+        specific = set(Hyperparameters.model_fields) - {"weight_decay"}
+        defaults["optim"] = {k: v for k, v in defaults.get("optim", {}).items() if k not in specific}
+    config = validate(combine(defaults, given))
+    unlimited = config.epochs is None and config.max_steps is None
+    return config.replace({"epochs": _DEFAULT_EPOCHS}) if unlimited else config
