@@ -15,14 +15,18 @@ import click
 from hogwild.errors import InputError
 from hogwild.server import terminal
 from hogwild.server.client import Client
+from hogwild.server.store import ENDED, STATES
 
 RESTART_PATIENCE_S = 300.0
 TIMED_OUT = 124
-_STATES = ("queued", "running", "pausing", "cancelling", "paused", "finished", "failed", "cancelled")
+_STOPPING = ("pausing", "cancelling")
+_APPLIES_TO = {
+    "cancel": [state for state in STATES if state not in ENDED],
+    "pause": ["queued", "running"],
+    "resume": [*_STOPPING, "paused", "failed", "cancelled"],
+}
 _JOB_ID = click.IntRange(0, 2**62 - 1)
 _JOB_ID.name = "job id"
-
-job_ids = click.argument("job_ids", metavar="JOB...", nargs=-1, required=True, type=_JOB_ID)
 
 
 def with_client(command: Callable[..., None]) -> Callable[..., None]:
@@ -64,11 +68,15 @@ def poll(client: Client, path: str, timeout_s: float | None = None) -> Iterator[
 
 def _run_folder(target: str) -> Path | None:
     """A number is a job's id. A folder with such a name can be written ./7."""
-    return None if target.isascii() and target.isdecimal() else Path(target)
+    if target.isascii() and target.isdecimal():
+        return None
+    if not os.path.exists(target):
+        raise InputError(f"{target!r} is neither a job's id nor a run folder. `hogwild ls` shows the ids.")
+    return Path(target)
 
 
 @click.command()
-@click.option("--state", "states", multiple=True, type=click.Choice(_STATES), help="Only jobs in this state.")
+@click.option("--state", "states", multiple=True, type=click.Choice(STATES), help="Only jobs in this state.")
 @click.option("--group", help="Only the jobs of this sweep.")
 @click.option("--limit", type=click.IntRange(1, 10_000), default=100, help="Default: 100.")
 @with_client
@@ -105,7 +113,7 @@ def logs(client: Client, as_json: bool, job_id: int, follow: bool) -> None:
         client.patience_s = RESTART_PATIENCE_S if follow else 0
         stalled, offset = part["offset"] == offset, part["offset"]
         end = part["size"] if end is None or follow else end  # A job may write faster than we read.
-        done = (stalled or offset >= end) and (not follow or part["state"] in _STATES[-3:])
+        done = (stalled or offset >= end) and (not follow or part["state"] in ENDED)
         if not as_json:
             click.echo(terminal.as_text(part["text"]), nl=False)
         elif part["text"] or done:
@@ -117,10 +125,8 @@ def logs(client: Client, as_json: bool, job_id: int, follow: bool) -> None:
 
 
 @click.command()
-@job_ids
-@click.option(
-    "--timeout", "timeout_s", type=click.FloatRange(0), help=f"Then exit with {TIMED_OUT}. In seconds."
-)
+@click.argument("job_ids", metavar="JOB...", nargs=-1, required=True, type=_JOB_ID)
+@click.option("--timeout-s", type=click.FloatRange(0), help=f"Give up after this long, with {TIMED_OUT}.")
 @with_client
 def wait(client: Client, as_json: bool, job_ids: tuple[int, ...], timeout_s: float | None) -> None:
     """Wait for jobs to end, and exit as the first of them did that did not finish."""
@@ -160,8 +166,7 @@ def _steer(client: Client, as_json: bool, action: str, job_ids: tuple[int, ...],
         raise click.UsageError("Give job ids, or --group.")
     if group:
         client.get(f"/groups/{group}")
-        wanted = {"cancel": _STATES[:5], "pause": _STATES[:2], "resume": ("paused", *_STATES[-2:])}[action]
-        found = client.get("/jobs", group=group, state=wanted, limit=10_000)["jobs"]
+        found = client.get("/jobs", group=group, state=_APPLIES_TO[action], limit=10_000)["jobs"]
         # The queued ones are stopped first, so that none starts in the place of one that is stopping.
         job_ids = tuple(
             sorted(job["id"] for job in found) if action == "resume" else (job["id"] for job in found[::-1])
@@ -169,6 +174,8 @@ def _steer(client: Client, as_json: bool, action: str, job_ids: tuple[int, ...],
     jobs, refusals = [], []
     for job_id in job_ids:
         try:
+            if action == "resume":  # So that it can follow a pause or a cancel at once.
+                next(job for job in poll(client, f"/jobs/{job_id}") if job["state"] not in _STOPPING)
             jobs.append(client.post(f"/jobs/{job_id}/{action}"))
         except InputError as error:
             refusals.append(str(error))
@@ -189,9 +196,11 @@ def _steering_command(action: str, summary: str) -> click.Command:
     return command
 
 
-cancel = _steering_command("cancel", "End jobs. One that runs writes a checkpoint first.")
+cancel = _steering_command("cancel", "End jobs. A run writes a checkpoint first, and can be resumed.")
 pause = _steering_command("pause", "Have jobs checkpoint and give up their cores and GPUs.")
-resume = _steering_command("resume", "Queue paused, failed or cancelled jobs again.")
+resume = _steering_command(
+    "resume", "Queue paused, failed or cancelled jobs again, with the code that they had."
+)
 
 
 def _job_running_in(client: Client, run_dir: Path) -> int | None:

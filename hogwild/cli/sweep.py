@@ -11,13 +11,20 @@ import click
 from hogwild import config
 from hogwild.cli.jobs import poll, show, with_client
 from hogwild.cli.launch import launch_options, settings_from
-from hogwild.cli.submit import Shell, Wishes, checked, default_name, launch_request, queue_options, task_name
+from hogwild.cli.submission import (
+    Shell,
+    Wishes,
+    checked,
+    default_name,
+    launch_request,
+    queue_options,
+    task_name,
+)
 from hogwild.errors import InputError
 from hogwild.server import terminal
 from hogwild.server.client import Client
+from hogwild.server.schema import GROUP_PATTERN, MAX_JOBS_PER_SUBMISSION
 from hogwild.studies import sweep as search
-
-MAX_JOBS = 1000
 
 
 def _requests(
@@ -79,7 +86,10 @@ def _report(client: Client, as_json: bool, name: str, wait: bool) -> None:
     "--random", "draws", type=click.IntRange(1), metavar="N", help="Draw N trials. Default: the grid."
 )
 @click.option(
-    "--seeds", type=click.IntRange(1, MAX_JOBS), default=1, help="Runs per trial, counting up from --seed."
+    "--seeds",
+    type=click.IntRange(1, MAX_JOBS_PER_SUBMISSION),
+    default=1,
+    help="Runs per trial, counting up from --seed.",
 )
 @click.option("--name", help="The group's name. Default: a new one.")
 @queue_options
@@ -104,7 +114,7 @@ def sweep(
     """Queue a grid or random search as a group of jobs, and print the group's name."""
     base = settings_from(**arguments)
     if results is not None:
-        if base or vary or draws or name or seeds > 1:
+        if any((base, vary, draws, name, seeds > 1, priority, memory_mb, gpu_count, check)):
             raise click.UsageError("--results shows a sweep that exists. It takes only --wait and --json.")
         return _report(client, as_json, results, wait)
     space = search.parse_space(vary)
@@ -112,12 +122,12 @@ def sweep(
         raise click.UsageError("Give --vary or --seeds, or --results to see a sweep.")
     if "task.name" in space or base.get("resume"):
         raise InputError("A sweep starts new runs of one task. It cannot vary task.name, nor --resume.")
-    if name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+    if name is not None and not re.fullmatch(GROUP_PATTERN, name):
         raise InputError(
             f"{name!r} cannot name a group. Use up to 64 letters, digits, and _ . - after the first."
         )
     seed = config.validate({"seed": base.get("seed")}).seed
-    trials = search.expand(space, draws, seed, MAX_JOBS // seeds)
+    trials = search.expand(space, draws, seed, MAX_JOBS_PER_SUBMISSION // seeds)
     shell = Shell(client)
     with shell.copy_of(task_name(base)):
         requests = _requests(base, space, trials, seeds, Wishes(priority, memory_mb, gpu_count))

@@ -10,7 +10,7 @@ from hogwild.errors import InputError
 from hogwild.runs import checkpoints, live
 from hogwild.runs.checkpoints import Checkpoint
 from hogwild.runs.files import NewerFormat, sync_to_disk, write_atomically
-from hogwild.runs.summary import Result
+from hogwild.runs.summary import Result, write_summary
 
 _CHUNK_BYTES = 64 << 20
 
@@ -71,7 +71,7 @@ def _transfer(group: Group, source: int, sent: Checkpoint | None, into: Path | N
     partial.mkdir(parents=True)
     with live.hold(into):
         if not (into / "summary.json").exists():
-            Result(into, "stopped").write()
+            write_summary(Result(into, "stopped"))
         for name, content in listing["beside"].items():
             _inside(into, name).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(into / name, content)

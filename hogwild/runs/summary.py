@@ -41,7 +41,11 @@ class Result:
         return {"format": FORMAT} | {key: value for key, value in asdict(self).items() if key != "run_dir"}
 
     def write(self) -> None:
-        write_json(self.run_dir / "summary.json", self.as_json(), durable=self.status != "running")
+        write_summary(self)
+
+
+def write_summary(result: Result) -> None:
+    write_json(result.run_dir / "summary.json", result.as_json(), durable=result.status != "running")
 
 
 def read_summary(run_dir: Path) -> Result:

@@ -20,9 +20,8 @@ from hogwild.launch.leases import MEMORY, Lease, Leases, core
 from hogwild.launch.placement import least_used
 from hogwild.server.store import Job
 
-MAX_SLOTS_PER_GPU = 16
-# GPUs are leased in shares of this, which every number of slots divides. So a job that was promised a
-# GPU to itself keeps it so, whatever the setting of another account's server.
+# GPUs are leased in shares of this, which every number of slots up to 16 divides. So a job that was
+# promised a GPU to itself keeps it so, whatever the setting of another account's server.
 WHOLE_GPU = 720_720
 
 

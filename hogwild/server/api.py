@@ -11,6 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import Field
+from pydantic_core import PydanticSerializationError, to_json
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
@@ -32,14 +33,14 @@ JobId = Annotated[int, fastapi.Path(ge=0, lt=2**62)]
 
 
 class Json(Response):
-    """ASCII JSON, without FastAPI's slow walk over the content."""
+    """Strict JSON, without FastAPI's slow walk over the content."""
 
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
         try:
-            return json.dumps(content, separators=(",", ":"), allow_nan=False).encode()
-        except ValueError:
+            return to_json(content, inf_nan_mode="null")
+        except PydanticSerializationError:  # The lone surrogates of a path that is not UTF-8.
             return json.dumps(strict(content), separators=(",", ":")).encode()
 
 

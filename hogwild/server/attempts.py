@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 from hogwild.errors import InputError
 from hogwild.launch.leases import Leases
 from hogwild.runs.files import read_json, sync_to_disk
@@ -122,6 +124,16 @@ def clear_away(job_dir: Path) -> None:
         shutil.rmtree(job_dir / folder, ignore_errors=True)
     for file in (_SOCKET, "config.toml"):
         (job_dir / file).unlink(missing_ok=True)
+
+
+def confine(keeper_pid: int, cores: set[int]) -> None:
+    """Moves every thread of a job off the cores that it gives back."""
+    root = psutil.Process(keeper_pid)
+    for process in (root, *root.children(recursive=True)):
+        with suppress(psutil.Error):
+            for thread in process.threads():
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, os.sched_getaffinity(thread.id) & cores or cores)
 
 
 def _record_path(job: Job, job_dir: Path) -> Path:

@@ -24,12 +24,11 @@ class NoServer(InputError):
 class Client:
     """Reaches the server at `url`, or else the one that holds the state folder."""
 
-    def __init__(
-        self, state_dir: Path | None = None, url: str | None = None, token: str | None = None
-    ) -> None:
-        self._state = StateDir(state_dir or default_state_dir())
+    def __init__(self, state_dir: Path | None = None, url: str | None = None) -> None:
+        if state_dir and url:
+            raise InputError("--state-dir and --url each name a server. Give one.")
+        self._state = StateDir(state_dir.expanduser() if state_dir else default_state_dir())
         self._url = url or (None if state_dir else os.environ.get("HOGWILD_URL"))
-        self._token = (token or os.environ.get("HOGWILD_TOKEN", "")).strip()
         self.patience_s = 0.0
         """For how long to try again when no server answers, as during a restart."""
 
@@ -83,24 +82,21 @@ class Client:
         raise InputError(problem)
 
     def _locate(self) -> tuple[str, str, str | None]:
-        if not all("!" <= letter <= "~" for letter in self._token):
-            raise InputError(
-                "That is not a token. Give what is in the file `token` of the server's state folder."
-            )
         if self._url:
-            if not self._token:
+            token = os.environ.get("HOGWILD_TOKEN", "").strip()
+            if not token or not all("!" <= letter <= "~" for letter in token):
                 raise InputError(
                     f"{self._url} needs a token. Set HOGWILD_TOKEN to what is in the file `token` of the "
                     "server's state folder."
                 )
-            return self._url, self._token, None
+            return self._url, token, None
         address = self._state.address()
         if address is None:
             raise NoServer(
                 f"No server is running on {self._state.path}. Start one with `hogwild serve`. To use "
                 "another, set HOGWILD_STATE_DIR to its state folder, or set HOGWILD_URL and HOGWILD_TOKEN."
             )
-        return address["url"], self._token or self._state.read_token(TOKEN), address["certificate"]
+        return address["url"], self._state.read_token(TOKEN), address["certificate"]
 
 
 def _connection(url: str, certificate: str | None) -> http.client.HTTPConnection:

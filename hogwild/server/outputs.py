@@ -39,12 +39,6 @@ def progress(job: Job, status: dict[str, Any] | None) -> dict[str, Any] | None:
     }
 
 
-def cause(status: dict[str, Any] | None) -> str | None:
-    """Why a run failed, in one line: the last, which in a traceback is the exception."""
-    lines = str((status or {}).get("error") or "").strip().splitlines()
-    return lines[-1][:200] if lines else None
-
-
 def job_config(job: Job, submitted: str | None) -> dict[str, str] | None:
     """Dotted keys and their values as text: as resolved once the run has started, else as submitted."""
     if job.run_dir is not None and job.attempt:

@@ -1,4 +1,4 @@
-"""The life of a job: accepted, started, watched, stopped and settled.
+"""Moving jobs from state to state, as clients ask and as their keepers end.
 
 Each change of state is on disk before anything is done about it, and what is then done can be worked
 out again from the disk. So the server may be killed between any two lines, and starting up needs no
@@ -7,9 +7,7 @@ code of its own: the first round finds the keepers that still live, and settles 
 
 import logging
 import os
-import re
 import select
-import signal
 import sys
 import threading
 import time
@@ -19,22 +17,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import psutil
-
 from hogwild.errors import InputError
 from hogwild.launch.leases import core
 from hogwild.runs import live
-from hogwild.server import attempts, outputs
+from hogwild.server import admission, attempts, endings, outputs
 from hogwild.server.allocation import Allocator, Grant, Outsiders
 from hogwild.server.attempts import Attempt
 from hogwild.server.machine import Machine, boot_id
-from hogwild.server.schema import JobRequest, Submission
+from hogwild.server.schema import Submission
 from hogwild.server.state import StateDir
 from hogwild.server.store import ENDED, ON_THE_MACHINE, STATES, Job, Origin, State, Store
 
 ROUND_S = 0.5
-MAX_INTERRUPTIONS = 5
-DEFAULT_MAX_WORKERS = 8
 
 logger = logging.getLogger(__name__)
 
@@ -94,15 +88,7 @@ class Scheduler:
                 return known
             if submission.group and self._store.in_group(submission.group):
                 raise Conflict(f"There already is a group {submission.group!r}. Choose another --name.")
-            if not os.path.isdir(submission.folder):
-                raise InputError(
-                    f"The server cannot see {submission.folder}. Submit from a folder that it can."
-                )
-            jobs: list[Job] = []
-            previous = self._store.newest()
-            for request in submission.jobs:
-                previous = self._new_job(request, submission, previous)
-                jobs.append(previous)
+            jobs = admission.new_jobs(submission, self._store.newest(), self._machine.capacity())
             self._require_own_folders(jobs)
             python = submission.python or sys.executable
             origin = Origin(python, submission.environment, submission.umask, submission.sources)
@@ -176,32 +162,6 @@ class Scheduler:
             yield self.job(job_id)
             self._round()
 
-    def _new_job(self, request: JobRequest, submission: Submission, previous: Job | None) -> Job:
-        capacity, now = self._machine.capacity(), time.time()
-        job_id = previous.id + 1 if previous else 1
-        workers, run_dir = request.workers, request.run_dir
-        if workers is None:
-            spread = max(min(len(capacity.cores) // request.threads, DEFAULT_MAX_WORKERS), 1)
-            workers = 1 if request.command else max(spread, request.gpu_count, len(request.gpu_uuids))
-        if run_dir is None and request.command is None:
-            stem = re.sub(r"[^A-Za-z0-9]+", "-", submission.group or request.name).strip("-")[:40] or "job"
-            run_dir = os.path.join(submission.folder, "runs", f"{stem}-{job_id}-{submission.key[:6]}")
-        job = Job(
-            **request.model_dump(exclude={"config", "workers", "run_dir", "resumable", "gpu_count"}),
-            id=job_id,
-            group=submission.group,
-            submitted_at=now,
-            ticket=max(int(now * 1000), previous.ticket + 1 if previous else 0),
-            folder=submission.folder,
-            run_dir=run_dir,
-            resumable=request.resumable or request.command is None,
-            workers=workers,
-            gpu_count=request.gpu_count or len(request.gpu_uuids),
-        )
-        if reason := capacity.never_fits(job):
-            raise InputError(f"This job could never start: it {reason}. Ask for less.")
-        return job
-
     def _require_own_folders(self, jobs: list[Job]) -> None:
         owners = {job.run_dir: job.id for job in self._active.values()}
         for job in jobs:
@@ -214,7 +174,7 @@ class Scheduler:
     def _save(self, job: Job, **changes: Any) -> Job:
         job = replace(job, **changes)
         self._store.save(job)
-        if job.state != self._active.get(job.id, job).state:
+        if job.id not in self._active or job.state != self._active[job.id].state:
             logger.info("job %d is %s%s", job.id, job.state, f": {job.note!r}" if job.note else "")
         if job.state in ENDED:
             self._active.pop(job.id, None)
@@ -327,25 +287,9 @@ class Scheduler:
             self._give_back_cores(job, attempt)
 
     def _settle(self, job: Job, keeper_status: int | None) -> None:
-        """Decides what has become of a job whose keeper is gone."""
         job_dir = self._state.job_dir(job.id)
-        record = attempts.read_record(job, job_dir)
-        ending = outputs.run_status(job)
-        if record is not None:
-            job = replace(job, starts=job.starts + 1, progress=outputs.progress(job, ending) or job.progress)
-        state, note, counts = _outcome(job, record, keeper_status, rebooted=job.boot_id != boot_id())
-        if state == "failed" and note is None and (record or {}).get("exit_code") == 1:
-            note = outputs.cause(ending)
-        ended = state in ENDED
         attempts.clear_away(job_dir)
-        self._save(
-            job,
-            state=state,
-            note=note,
-            interruptions=job.interruptions + counts,
-            exit_code=(record or {}).get("exit_code") if ended else None,
-            ended_at=(record or {}).get("ended_at", time.time()) if ended else None,
-        )
+        self._save(endings.settled(job, job_dir, keeper_status))
 
     # Scaling a job that runs.
 
@@ -375,47 +319,7 @@ class Scheduler:
         if not spare or state["workers"] > job.workers:
             return
         kept = [number for number in job.cores if number not in spare]
-        _confine(record["pid"], set(kept))
+        attempts.confine(record["pid"], set(kept))
         for number in spare:
             attempt.release(core(number))
         self._save(job, cores=kept)
-
-
-def _outcome(
-    job: Job, record: dict[str, Any] | None, keeper_status: int | None, rebooted: bool
-) -> tuple[State, str | None, bool]:
-    """The job's next state, a note on it, and whether this counts as an interruption."""
-    asked: dict[State, State] = {"cancelling": "cancelled", "pausing": "paused", "running": "queued"}
-    if record is None:
-        if keeper_status is not None and keeper_status > 0:
-            return "failed", "could not start: see its log", False
-        return asked[job.state], job.note, False  # It never ran, so any job may try again.
-    code, stopped_by = record.get("exit_code"), record.get("stopped_by")
-    if rebooted and code in (128 + signal.SIGTERM, 128 + signal.SIGKILL):
-        stopped_by = "signal"  # The shutdown reached the job before its keeper.
-    if code is not None and (stopped_by is None or (job.command is None and code < 128)):
-        # It came to its own end. Only a launcher's status is sure to say so even after a signal.
-        note = record.get("error") or (f"killed by signal {code - 128}" if 128 < code < 193 else None)
-        return ("failed" if code else "finished"), note, False
-    if job.state != "running":
-        return (
-            asked[job.state],
-            "killed, since it did not stop in time" if "forced" in record else None,
-            False,
-        )
-    cause = "a reboot" if rebooted else "a shutdown or a signal"
-    if not job.resumable:
-        return "failed", f"interrupted by {cause}; `hogwild resume {job.id}` runs it again", False
-    if not rebooted and job.interruptions + 1 >= MAX_INTERRUPTIONS:
-        return "failed", f"killed from outside {MAX_INTERRUPTIONS} times; is memory short?", True
-    return "queued", f"resumed after {cause}", not rebooted
-
-
-def _confine(keeper_pid: int, cores: set[int]) -> None:
-    """Moves every thread of a job off the cores that it gives back."""
-    keeper = psutil.Process(keeper_pid)
-    for process in (keeper, *keeper.children(recursive=True)):
-        with suppress(psutil.Error):
-            for thread in process.threads():
-                with suppress(ProcessLookupError):
-                    os.sched_setaffinity(thread.id, os.sched_getaffinity(thread.id) & cores or cores)

@@ -1,6 +1,7 @@
 """Putting the server together, and listening."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import os
@@ -86,6 +87,7 @@ def serve(options: Options) -> None:
             print(f"Dashboard: {url}/#token={access.token}", flush=True)
         else:
             print(f"Dashboard: {url} (its token is in {state.path / TOKEN})", flush=True)
+        gc.freeze()  # Or a long list of jobs would have the collector walk all that is imported.
         uvicorn.Server(config).run(sockets=[listener])
 
 

@@ -41,7 +41,10 @@ _ORDER = """
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """What was asked for (see `JobRequest`), and from `state` on, what has become of it."""
+    """What was asked for (see `JobRequest`), and from `state` on, what has become of it.
+
+    It is stored as JSON under these names: never rename a field, and give a new one a plain default.
+    """
 
     id: int
     name: str
@@ -80,6 +83,13 @@ class Job:
     exit_code: int | None = None
     progress: dict[str, Any] | None = None
     """As it was when the last attempt ended."""
+
+
+def _restored(fields: dict[str, Any]) -> Job:
+    """As pickle does it, which is many times as fast as matching thirty keywords."""
+    job = object.__new__(Job)
+    vars(job).update(fields)
+    return job
 
 
 @dataclass(frozen=True)
@@ -128,7 +138,8 @@ class Store:
             return self._db.execute(query, values).fetchall()
 
     def _jobs(self, clauses: str, *values: Any) -> list[Job]:
-        return [Job(**json.loads(text)) for (text,) in self._rows(f"SELECT job FROM jobs {clauses}", *values)]
+        texts = ",".join(text for (text,) in self._rows(f"SELECT job FROM jobs {clauses}", *values))
+        return [_restored(fields) for fields in json.loads(f"[{texts}]")]
 
     def add(self, key: str, origin: Origin, jobs: Sequence[tuple[Job, str | None]]) -> None:
         """Keeps a submission: its jobs, each with the text of its config."""

@@ -5,7 +5,7 @@ import json
 import tomli_w
 
 from hogwild import config
-from hogwild.runs.summary import Result
+from hogwild.runs.summary import Result, write_summary
 
 
 def train_record(step, loss, rank=0, **fields):
@@ -38,7 +38,17 @@ def write_run(run_dir, settings=None, steps=1000, level=1.0):
             run_dir, [train_record(step, loss, rank=step // 10 % 2), *([scores] if step % 200 == 0 else [])]
         )
     best = {"step": steps, "eval": {"loss": level, "accuracy": 1.0}}
-    Result(
-        run_dir, "finished", "epochs", steps, 32 * steps, steps / 200, 6400.0, eval=best["eval"], best=best
-    ).write()
+    write_summary(
+        Result(
+            run_dir,
+            "finished",
+            "epochs",
+            steps,
+            32 * steps,
+            steps / 200,
+            6400.0,
+            eval=best["eval"],
+            best=best,
+        )
+    )
     return run_dir

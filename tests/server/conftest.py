@@ -8,7 +8,7 @@ def _labs(folder):
         pytest.skip("the queue's tests need two cores")
     made = []
 
-    def new_lab(*options, name="state"):
+    def new_lab(*options, name="state", folder=folder):
         made.append(Lab(folder, name, options))
         return made[-1]
 

@@ -1,5 +1,6 @@
 """A real server on two cores, and ways to drive it."""
 
+import io
 import json
 import os
 import secrets
@@ -8,13 +9,16 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import chdir, closing, redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import psutil
+import pytest
 
+from hogwild.cli.main import main
 from hogwild.server.client import Client
 from hogwild.server.state import StateDir
 from hogwild.server.store import ON_THE_MACHINE, Store
@@ -23,13 +27,16 @@ CORES = sorted(os.sched_getaffinity(0))[:2]
 FAKE_NVML = Path(__file__).parents[1] / "fake_nvml"
 TASK = "lab_task.py:Line"
 SECRET = "a-value-that-only-the-environment-has"
+_NO_REUSE = httpx.Limits(max_keepalive_connections=0)
 
 
 def until(condition, timeout_s=60):
-    deadline = time.monotonic() + timeout_s
+    """Asks ever less often, since asking takes CPU from what is waited for."""
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - started
+        assert waited_s < timeout_s, "timed out"
+        time.sleep(min(0.01 + waited_s / 10, 0.25))
     return result
 
 
@@ -58,6 +65,7 @@ class Lab:
             "LAB_SECRET": SECRET,
         }
         self.process = None
+        self._http = httpx.Client(trust_env=False, verify=False, timeout=60, limits=_NO_REUSE)
 
     def start(self):
         command = ["taskset", "-c", ",".join(map(str, CORES)), sys.executable, "-m", "hogwild", "serve"]
@@ -105,10 +113,24 @@ class Lab:
 
     def http(self, method, path, token="token", headers=None, **options):
         authorised = {"Authorization": f"Bearer {self.state.read_token(token)}"} if token else {}
-        with httpx.Client(trust_env=False, verify=False) as client:
-            return client.request(method, self.url + path, headers=authorised | (headers or {}), **options)
+        return self._http.request(method, self.url + path, headers=authorised | (headers or {}), **options)
 
     def cli(self, *arguments, status=0, environment=None):
+        """Runs a command in this process, which spares the start of an interpreter."""
+        with (
+            mock.patch.dict(os.environ, self.environment | (environment or {}), clear=True),
+            mock.patch.object(sys, "argv", ["hogwild", *map(str, arguments)]),
+            chdir(self.folder),
+            redirect_stdout(io.StringIO()) as out,
+            redirect_stderr(io.StringIO()) as err,
+            pytest.raises(SystemExit) as ended,
+        ):
+            main()
+        assert ended.value.code == status, out.getvalue() + err.getvalue()
+        return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
+
+    def shell(self, *arguments, status=0, environment=None):
+        """Runs a command as a process of its own."""
         done = subprocess.run(
             [sys.executable, "-m", "hogwild", *map(str, arguments)],
             cwd=self.folder,

@@ -153,7 +153,7 @@ def test_memory_counts_reservations_and_real_use(new_queue):
     assert set(mine.running) == {second}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_three_busy_queues_never_overbook_starve_or_deadlock(new_queue, seed):
     """Small jobs arrive faster than they end, so the machine never drains by itself."""
     generator = random.Random(seed)

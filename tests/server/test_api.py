@@ -177,7 +177,7 @@ def test_prometheus_has_the_queue_the_machine_and_each_running_job(lab):
 
 
 def test_listening_beyond_loopback_needs_tls_or_a_flag(new_lab):
-    assert "--allow-plain-http" in new_lab().cli("serve", "--host=0.0.0.0", "--port=0", status=2).stderr
+    assert "--allow-plain-http" in new_lab().shell("serve", "--host=0.0.0.0", "--port=0", status=2).stderr
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="no openssl to make a certificate with")

@@ -142,7 +142,7 @@ def test_a_report_of_several_runs_follows_the_theme_and_needs_no_server_extra(ne
     runs = [write_run(lab.folder / f"seed{seed}", {"seed": seed}, level=seed) for seed in (1, 3)]
     for name in ("fastapi", "uvicorn", "httpx", "prometheus_client", "torch"):
         (lab.folder / f"{name}.py").write_text("raise ImportError")  # `python -m` looks here first.
-    lab.cli("report", *runs, "--out=both.html")
+    lab.shell("report", *runs, "--out=both.html")
     page.prefer("light")
     page.driver.get((lab.folder / "both.html").as_uri())
     assert page.traces("eval/loss/")["seed1 (2 seeds)"]["y"][-1] == 2

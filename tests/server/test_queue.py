@@ -18,7 +18,7 @@ def test_a_command_runs_as_it_would_have_in_the_shell_that_submitted_it(lab):
     )
     before = os.umask(0o027)
     try:
-        printed = lab.cli("submit", "--", "sh", "-c", script, environment={"ODD": "a\udcff b"}).stdout
+        printed = lab.shell("submit", "--", "sh", "-c", script, environment={"ODD": "a\udcff b"}).stdout
     finally:
         os.umask(before)
     job_id = int(printed)
@@ -27,6 +27,11 @@ def test_a_command_runs_as_it_would_have_in_the_shell_that_submitted_it(lab):
     assert lab.cli("logs", job_id).stdout == f"{lab.folder}\n{SECRET}|a\ufffd b||{job_id}\n0027\noops\n"
     assert "failed: exit status 3" in lab.cli("status", job_id).stdout
     assert json.loads(lab.cli("ls", "--json", "--state=failed").stdout)[0]["id"] == job_id
+
+
+def test_a_command_that_is_not_utf_8_can_be_listed(lab):
+    job_id = lab.submit("true caf\udce9")
+    assert lab.client.get("/jobs", id=job_id)["jobs"][0]["command"][-1] == "true caf\udce9"
 
 
 def test_jobs_get_their_own_cores_and_one_with_more_ranks_gets_all(lab):
@@ -56,7 +61,7 @@ def test_the_order_is_priority_then_age(lab):
         (["--gpu-count=1", "--", "true"], "could never start: it needs 1 GPU, and the server has none"),
         (["--memory=900T", "--", "true"], "could never start"),
         (["--memory=lots", "--", "true"], "is not a size"),
-        (["--gpus=0", "--", "true"], "There is no GPU 0"),
+        (["--gpus=99", "--", "true"], "There is no GPU 99"),
         (["--lr=1", "--", "true"], "--lr does nothing for a command"),
         (["--", "no-such-program"], "is not a program"),
         (["--name=a\x1b[2Jb", "--", "true"], "control characters"),
@@ -129,13 +134,32 @@ def test_pause_frees_the_cores_and_resume_runs_the_job_again(lab):
     until(lambda: lab.starts("plain"))
     assert lab.job(resumable)["state"] == "paused"
     assert "would start over" in lab.cli("pause", plain, status=2).stderr
-    lab.cli("wait", resumable, "--timeout=0.1", status=124)
+    lab.cli("wait", resumable, "--timeout-s=0.1", status=124)
     assert json.loads(lab.cli("resume", resumable, "--json").stdout)["state"] == "queued"
     lab.release("plain"), lab.release("resumable")
     lab.cli("wait", resumable, plain)
     assert len(lab.starts("resumable")) == 2
     for action in ("resume", "pause", "cancel"):
         assert lab.http("POST", f"/api/v1/jobs/{plain}/{action}").status_code == 409
+
+
+@pytest.mark.parametrize("action", ["pause", "cancel"])
+def test_a_resume_waits_for_the_job_to_stop(lab, action):
+    script = f"trap 'sleep 0.3; exit' TERM; echo $$ >> {action}.starts; while :; do sleep 0.05; done"
+    job_id = lab.submit(script, resumable=True)
+    until(lambda: lab.starts(action))
+    lab.cli(action, job_id)
+    lab.cli("resume", job_id)
+    until(lambda: len(lab.starts(action)) == 2)
+
+
+def test_a_run_that_fails_before_it_begins_says_why(lab):
+    (lab.folder / "broken.py").write_text("def (")
+    submission = lab.submission(
+        {"name": "late", "config": "task.name = 'broken.py:Task'", "workers": 0},
+    )
+    job = lab.reaches(lab.client.post("/jobs", submission)["jobs"][0]["id"], "failed")
+    assert (job["exit_code"], job["note"]) == (2, f"{lab.folder}/broken.py, line 1: invalid syntax.")
 
 
 def test_a_job_whose_folder_is_gone_fails_and_says_why(lab):
@@ -173,11 +197,15 @@ def test_commands_find_the_server_by_url_or_say_how_to(lab):
     remote = nowhere | {"HOGWILD_URL": lab.url, "HOGWILD_TOKEN": lab.state.read_token("token")}
     assert "Cores: 2 of 2 free" in lab.cli("gpus", environment=remote).stdout
     assert "There is no job 99999" in lab.cli("status", 99999, status=2).stderr
+    assert "`hogwild ls` shows the ids" in lab.cli("status", "a-name", status=2).stderr
+    another = remote | {"HOGWILD_TOKEN": "0" * 48}  # Another server's token stays out of it.
+    lab.cli("ls", "--state-dir", lab.state.path, environment=another)
+    assert "Give one" in lab.cli("ls", "--state-dir", lab.state.path, "--url", lab.url, status=2).stderr
 
 
 def test_neither_the_server_nor_its_commands_load_torch(lab):
     assert not any("torch" in mapping.path for mapping in psutil.Process(lab.process.pid).memory_maps())
-    imports = lab.cli("ls", environment={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    imports = lab.shell("ls", environment={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "hogwild.server.client" in loaded
     assert not loaded & {"torch", "numpy", "pydantic", "fastapi", "httpx"}
@@ -197,7 +225,7 @@ def test_gpus_are_chosen_shared_by_slots_and_avoided_when_others_use_them(new_la
     assert f"in use outside the queue, by process {os.getpid()}" in table
     assert f"2/2    {first}-{second}" in table
     # The submitter's GPU 1 is the machine's GPU 0.
-    printed = lab.cli(
+    printed = lab.shell(
         "submit", "--gpus=1", "--", "sh", "-c", show, environment={"CUDA_VISIBLE_DEVICES": "1,0"}
     )
     assert "GPU 0 is in use outside the queue" in printed.stderr
@@ -209,8 +237,8 @@ def test_gpus_are_chosen_shared_by_slots_and_avoided_when_others_use_them(new_la
     assert (lab.log(second), lab.log(int(printed.stdout))) == ("GPU-1\n", "GPU-0\n")
 
 
-def test_two_servers_share_the_cores_and_never_book_one_twice(new_lab):
-    labs = [new_lab(name=name).start() for name in ("mine", "theirs")]
+def test_two_servers_share_the_cores_and_never_book_one_twice(lab, new_lab):
+    labs = [lab, new_lab(name="theirs", folder=lab.folder).start()]
     cores = "$(taskset -pc $$ | sed 's/.*: //; s/[,-]/ /')"
     each = f"for c in {cores}; do"
     script = f"{each} mkdir on-$c || exit 9; done; sleep 0.05; {each} rmdir on-$c; done"

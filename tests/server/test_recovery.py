@@ -8,7 +8,10 @@ import sqlite3
 from contextlib import closing
 from dataclasses import replace
 
-from hogwild.server.scheduler import MAX_INTERRUPTIONS
+import pytest
+
+from hogwild import InputError
+from hogwild.server.endings import MAX_INTERRUPTIONS
 from hogwild.server.store import Store
 from tests.server.lab import gone, until
 
@@ -102,7 +105,7 @@ def test_a_server_that_cannot_write_says_so_and_loses_nothing(new_lab):
 
 
 def test_a_second_server_on_one_folder_is_refused(lab):
-    assert "Another server is running" in lab.cli("serve", "--port=0", status=2).stderr
+    assert "Another server is running" in lab.shell("serve", "--port=0", status=2).stderr
     assert lab.state.address()["pid"] == lab.process.pid
 
 
@@ -114,7 +117,8 @@ def test_stopping_leaves_jobs_running_and_a_newer_or_damaged_database_alone(new_
     assert (lab.process.wait(30), gone(pid), lab.state.address()) == (0, False, None)
     with closing(sqlite3.connect(lab.state.database)) as database:
         database.execute("PRAGMA user_version = 99")
-    assert "has schema 99" in lab.cli("serve", "--port=0", status=2).stderr
+    assert "has schema 99" in lab.shell("serve", "--port=0", status=2).stderr
     lab.state.database.write_bytes(b"not a database" * 100)
-    assert "Cannot open" in lab.cli("serve", "--port=0", status=2).stderr
+    with pytest.raises(InputError, match="Cannot open"):
+        Store(lab.state.database)
     assert lab.state.database.read_bytes() == b"not a database" * 100

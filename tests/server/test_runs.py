@@ -35,7 +35,7 @@ def test_a_run_keeps_its_code_and_its_steps_through_all_that_can_happen_to_a_job
     slow.touch()
     lab.hold("blocker", workers=2)
     arguments = ["--task", TASK, "--workers=1", "--epochs=3", "--set=task.slow=slow", "--run-dir=~/run"]
-    printed = lab.cli("submit", *arguments, environment={"HOME": str(lab.folder)})
+    printed = lab.shell("submit", *arguments, environment={"HOME": str(lab.folder)})
     job_id = int(printed.stdout)
     assert "waits: needs 1 core" in printed.stderr
     source.write_text(source.read_text().replace("VERSION = 1.0", "VERSION = 2.0"))
@@ -106,14 +106,20 @@ def test_a_sweep_ranks_its_trials_and_lists_the_diverged_one_apart(lab):
     lab.add_task()
     common = ["--task", TASK, "--workers=0", "--max-steps=150"]
     search = ["--vary=lr=1e9,0.01", "--seeds=2", "--name=rates", "--run-dir=rates"]
-    group = json.loads(lab.cli("sweep", *common, *search, "--wait", "--json", status=1).stdout)
+    lab.hold("blocker", workers=2)
+    ids = json.loads(lab.cli("sweep", *common, *search, "--json").stdout)["jobs"]
+    assert lab.cli("pause", "--group=rates").stdout.count("paused") == 4
+    assert lab.cli("resume", "--group=rates").stdout.count("queued") == 4
+    lab.cli("cancel", ids[2])
+    lab.release("blocker")
+    group = json.loads(lab.cli("sweep", "--results=rates", "--wait", "--json", status=1).stdout)
     folders = [lab.folder / f"rates/trial1-seed{seed}" for seed in (0, 1)]
     scores = [read_summary(folder).best["eval"]["loss"] for folder in folders]
     (ranked,), (diverged,) = group["ranked"], group["unfinished"]
     assert (ranked["varied"], ranked["mean"]) == ({"lr": 0.01}, pytest.approx(sum(scores) / 2))
     assert ranked["std"] > 0
-    assert [job["state"] for job in diverged["jobs"]] == ["failed", "failed"]
-    assert lab.cli("ls", "--group=rates").stdout.count("Look for NaN") == 2
+    assert [job["state"] for job in diverged["jobs"]] == ["failed", "cancelled"]
+    assert lab.cli("ls", "--group=rates").stdout.count("Look for NaN") == 1
     assert "UNFINISHED" in lab.cli("sweep", "--results=rates").stdout
     compared = lab.client.get("/charts", jobs=",".join(str(job["id"]) for job in ranked["jobs"]))
     (line,) = compared["charts"][0]["lines"]

@@ -1,0 +1,53 @@
+"""Turning a submission into jobs, and refusing those that could never start."""
+
+import os
+import re
+import time
+
+from hogwild.errors import InputError
+from hogwild.server.allocation import Capacity
+from hogwild.server.schema import JobRequest, Submission
+from hogwild.server.store import Job
+
+DEFAULT_MAX_WORKERS = 8
+
+
+def new_jobs(submission: Submission, newest: Job | None, capacity: Capacity) -> list[Job]:
+    """Their ids and tickets follow those of `newest`."""
+    if not os.path.isdir(submission.folder):
+        raise InputError(f"The server cannot see {submission.folder}. Submit from a folder that it can.")
+    now, jobs = time.time(), []
+    first_id = newest.id + 1 if newest else 1
+    first_ticket = max(int(now * 1000), newest.ticket + 1 if newest else 0)
+    for index, request in enumerate(submission.jobs):
+        job = Job(
+            **request.model_dump(exclude={"config", "workers", "run_dir", "resumable", "gpu_count"}),
+            id=first_id + index,
+            group=submission.group,
+            submitted_at=now,
+            ticket=first_ticket + index,
+            folder=submission.folder,
+            run_dir=request.run_dir or _default_run_dir(request, submission, first_id + index),
+            resumable=request.resumable or request.command is None,
+            workers=_default_workers(request, capacity) if request.workers is None else request.workers,
+            gpu_count=request.gpu_count or len(request.gpu_uuids),
+        )
+        if reason := capacity.never_fits(job):
+            raise InputError(f"This job could never start: it {reason}. Ask for less.")
+        jobs.append(job)
+    return jobs
+
+
+def _default_workers(request: JobRequest, capacity: Capacity) -> int:
+    if request.command:
+        return 1
+    spread = min(len(capacity.cores) // request.threads, DEFAULT_MAX_WORKERS)
+    return max(spread, 1, request.gpu_count, len(request.gpu_uuids))
+
+
+def _default_run_dir(request: JobRequest, submission: Submission, job_id: int) -> str | None:
+    """With a part of the key, since other servers count their jobs from 1 too."""
+    if request.command:
+        return None
+    stem = re.sub(r"[^A-Za-z0-9]+", "-", submission.group or request.name).strip("-")[:40] or "job"
+    return os.path.join(submission.folder, "runs", f"{stem}-{job_id}-{submission.key[:6]}")
