@@ -54,7 +54,7 @@ def train(host: Host, settings: Mapping[str, Any], load: Load, children: Childre
             task, config, sources, earlier = load(settings | {"run_dir": str(folder_of(root, host.index))})
             if host.count > 1:
                 config = tasks.settle(task, config, earlier)
-                outcome = earlier and earlier.outcome(config)
+                outcome = earlier and earlier.outcome()
                 if all(group.share(outcome is not None)) and outcome:
                     return outcome
                 blueprint, whole = _assemble(group, meeting, task, config, sources, earlier)
