@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
+from hogwild.cli.prepare_columns import column_option
 from hogwild.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,31 +37,18 @@ def _parse_size(context: click.Context, option: click.Parameter, text: str | Non
     return int(sides[0]), int(sides[-1])
 
 
-def _parse_columns(context: click.Context, option: click.Parameter, pairs: Sequence[str]) -> dict[str, str]:
-    if malformed := [pair for pair in pairs if "=" not in pair]:
-        raise click.BadParameter(f"{malformed[0]!r} is not WHAT=NAME. Write it like env=building.")
-    return dict(pair.split("=", 1) for pair in pairs)
-
-
 @click.command()
-@click.argument("folder", type=click.Path(path_type=Path))
+@click.argument("folder", metavar="OUT", type=click.Path(path_type=Path))
 @click.option("--table", type=_PATH, help="Source: CSV or JSON Lines of question, answer, env and images.")
 @click.option("--habitat", type=_PATH, help="Source: habitat-lab's folder of episodes.")
-@click.option("--frames", type=_PATH, help="Source: a table of env, idx and images for FOLDER's questions.")
+@click.option("--frames", type=_PATH, help="Source: a table of env, idx and images for OUT's questions.")
 @click.option("--generate", metavar="HOUSES", type=click.IntRange(min=3), help="Source: the generated world.")
 @click.option("--images", type=_PATH, help="A folder or zip of images, or the folder of habitat-lab's tars.")
 @click.option("--val", type=_PATH, help="A table of validation questions.")
 @click.option("--test", type=_PATH, help="A table of test questions.")
-@click.option(
-    "--column",
-    "columns",
-    multiple=True,
-    metavar="WHAT=NAME",
-    callback=_parse_columns,
-    help="As in env=building.",
-)
+@column_option
 @click.option("--size", metavar="HxW", callback=_parse_size, help="Default: the images' own, at most 224.")
-@click.option("--num-frames", default=5, type=click.IntRange(min=0), help="Per habitat path; 0 keeps all.")
+@click.option("--num-frames", default=5, help="Per habitat path; -1 keeps all.")
 @click.option(
     "--holdout",
     type=click.FloatRange(0, 1, max_open=True),
@@ -67,7 +56,10 @@ def _parse_columns(context: click.Context, option: click.Parameter, pairs: Seque
 )
 @click.option("--seed", default=0, type=click.IntRange(min=0), help="For --holdout and --generate.")
 def eqa(folder: Path, **options: Any) -> None:
-    """Build FOLDER for the eqa task from one source. Without --images it serves task.input_type=ques only."""
+    """Build the folder OUT for the eqa task from one source.
+
+    Without --images it serves task.input_type=ques only.
+    """
     context = click.get_current_context()
     given = {name for name in options if context.get_parameter_source(name) != ParameterSource.DEFAULT}
     sources = given & _OPTIONS_OF.keys()
@@ -87,21 +79,23 @@ def _table(
     val: Path | None,
     test: Path | None,
     images: Path | None,
-    columns: dict[str, str],
+    columns: dict[str, str | int],
     size: Size | None,
     holdout: float | None,
     seed: int,
 ) -> None:
+    from hogwild.readers.image_source import ImageSource
     from hogwild.workloads.eqa import from_table
+    from hogwild.workloads.splits import DEFAULT_HOLDOUT
 
     tables = {split: path for split, path in {"train": table, "val": val, "test": test}.items() if path}
-    source = from_table.ImageSource(images) if images else None
+    source = ImageSource(images) if images else None
     questions = from_table.read_questions(tables, source, columns)
     splits = {question.split for question in questions}
     if holdout and "val" in splits:
         raise InputError("The tables have a validation split of their own. Remove --holdout.")
     if holdout or (holdout is None and splits == {"train"}):
-        questions = from_table.hold_out(questions, holdout or 0.1, seed)
+        questions = from_table.hold_out(questions, holdout or DEFAULT_HOLDOUT, seed)
     frames = _decoded(source.read(_frame_names(questions)), size, questions) if source else None
     _write(folder, questions, frames)
 
@@ -109,21 +103,26 @@ def _table(
 def _habitat(folder: Path, habitat: Path, images: Path | None, size: Size | None, num_frames: int) -> None:
     from hogwild.workloads.eqa.from_habitat import Habitat
 
-    source = Habitat(habitat, images, num_frames or None)
+    if num_frames < 1 and num_frames != -1:
+        raise InputError(f"--num-frames {num_frames} should be positive, or -1 for all.")
+    source = Habitat(habitat, images, None if num_frames == -1 else num_frames)
     frames = _decoded(source.images(), size, source.questions) if images else None
     _write(folder, source.questions, frames, answers=source.answers)
 
 
 def _frames(
-    folder: Path, frames: Path, images: Path | None, columns: dict[str, str], size: Size | None
+    folder: Path, frames: Path, images: Path | None, columns: dict[str, str | int], size: Size | None
 ) -> None:
-    from hogwild.workloads.eqa import build, files, from_table
+    from hogwild.readers.image_source import ImageSource
+    from hogwild.runs.files import new_file, sync_to_disk
+    from hogwild.workloads.eqa import files, from_table
     from hogwild.workloads.eqa.frames import write_frames
 
-    source = from_table.ImageSource(images or frames.parent)
+    source = ImageSource(images or frames.parent)
     routes = from_table.read_routes(folder, frames, source, columns)
-    with build.in_place_when_done(files.locate(folder)["frames"]) as partial:
+    with new_file(files.locate(folder)["frames"]) as partial:
         write_frames(partial, routes, _decoded(source.read(_frame_names(routes)), size, routes))
+        sync_to_disk(partial)
     click.echo(f"Added the frames of {len(routes):,} questions to {folder}.")
 
 
@@ -156,4 +155,4 @@ def _write(folder: Path, questions: Sequence[Question], frames: Frames | None, *
         click.echo(f"{split}: {count:,} questions in {envs[split]:,} environments")
     click.echo(f"{len(vocabulary.words):,} words and {len(vocabulary.answers):,} answers")
     blind = "" if frames is not None else " --set task.input_type=ques   # no --images were given"
-    click.echo(f"Train with: hogwild-launch --set task.data={folder}{blind}")
+    click.echo(f"Train with: hogwild-launch --set task.data={shlex.quote(str(folder))}{blind}")

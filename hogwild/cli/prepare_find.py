@@ -1,5 +1,6 @@
 """`hogwild prepare find`."""
 
+import shlex
 from pathlib import Path
 
 import click
@@ -14,5 +15,6 @@ from hogwild.studies.mdl.find import FAMILIES, write_tasks
 def find(out: Path, names: tuple[str, ...], sizes: tuple[int, ...]) -> None:
     """Generate FIND's tasks and their rules in OUT (default: tasks), for hogwild mdl."""
     for folder in write_tasks(out, names, sizes):
-        click.echo(f"--rules {folder} --block-size {FAMILIES[folder.parent.name].block_size}")
+        block_size = FAMILIES[folder.parent.name].block_size
+        click.echo(f"--rules {shlex.quote(str(folder))} --block-size {block_size}")
     click.echo("Give one of those lines to: hogwild mdl configs/mdl-transformer.toml", err=True)

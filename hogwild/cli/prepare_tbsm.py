@@ -1,35 +1,33 @@
 """`hogwild prepare tbsm`: from a table of events to the files that the `tbsm` task trains on."""
 
 import math
+import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
+from hogwild.cli.prepare_columns import column_option
 from hogwild.errors import InputError
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _SHARE = click.FloatRange(0, 1, max_open=True)
 _COUNT = click.IntRange(min=1)
-_COLUMNS = ("user", "item", "time", "category")
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("events_file", metavar="EVENTS", type=_FILE)
 @click.argument("out", type=click.Path(path_type=Path))
-@click.option("--user", metavar="COLUMN", help="The user's column: its name, or its number from 1.")
-@click.option("--item", metavar="COLUMN", help="The item's column.")
-@click.option("--time", metavar="COLUMN", help="The time's column: numbers or dates.")
-@click.option("--category", metavar="COLUMN", help="The column of the item's category, if there is one.")
+@column_option
 @click.option("--items", type=_FILE, help="A table of items to take the categories from, like movies.csv.")
 @click.option("--time-format", metavar="FORMAT", help="How dates are written, as in '%d/%m/%Y %H:%M'.")
 @click.option("--since", metavar="TIME", help="Leave out events before this time.")
 @click.option("--until", metavar="TIME", help="Leave out events from this time on.")
 @click.option("--history", type=_COUNT, default=20, help="Events before each candidate.")
+@click.option("--holdout", type=_SHARE, default=0.1, help="The share of events to validate on.")
 @click.option(
-    "--val", type=_SHARE, default=0.1, help="The share of events, before the test's, to validate on."
+    "--test-holdout", type=_SHARE, default=0.1, help="The share of events, after those, to test on."
 )
-@click.option("--test", type=_SHARE, default=0.1, help="The share of events, the latest, to test on.")
 @click.option("--min-count", type=_COUNT, default=5, help="Training events that earn a row of its own.")
 @click.option("--points-per-user", type=_COUNT, help="Positives per user and split, at most. Default: all.")
 @click.option(
@@ -42,6 +40,7 @@ _COLUMNS = ("user", "item", "time", "category")
 def tbsm(
     events_file: Path,
     out: Path,
+    columns: dict[str, str | int],
     items: Path | None,
     time_format: str | None,
     since: str | None,
@@ -55,23 +54,24 @@ def tbsm(
     """
     from rich.console import Console
 
+    from hogwild.workloads.folders import require_unused
     from hogwild.workloads.tbsm.events import read_events
-    from hogwild.workloads.tbsm.folder import check_destination, write_folder
+    from hogwild.workloads.tbsm.folder import write_folder
     from hogwild.workloads.tbsm.sampling import Recipe, make_samples
     from hogwild.workloads.tbsm.times import parse_moment
 
-    given = {key: int(name) if name.isdecimal() else name for key in _COLUMNS if (name := options.pop(key))}
     recipe = Recipe(**options)
-    if not recipe.val + recipe.test < 1:
+    if not recipe.holdout + recipe.test_holdout < 1:
         raise InputError(
-            f"--val {recipe.val} and --test {recipe.test} leave nothing to train on. Lower them."
+            f"--holdout {recipe.holdout} and --test-holdout {recipe.test_holdout} leave nothing to train on. "
+            "Lower them."
         )
     start = parse_moment(since, "--since") if since else -math.inf
     stop = parse_moment(until, "--until") if until else math.inf
-    check_destination(out)
+    require_unused(out)
     with Console(stderr=True).status("Reading") as status:
         read = read_events(
-            events_file, given, time_format, items, lambda n: status.update(f"Read {n:,} rows")
+            events_file, columns, time_format, items, lambda n: status.update(f"Read {n:,} rows")
         )
         events, total = read.select((read.times >= start) & (read.times < stop)), len(read)
         if not len(events):
@@ -90,4 +90,4 @@ def tbsm(
             f"{table.capitalize()} ids: {len(names) - 1:,}, of which {rows - 1:,} have a row of their own"
         )
     click.echo("Samples: " + ", ".join(f"{len(each):,} {name}" for name, each in prepared.splits.items()))
-    click.echo(f"Train with: hogwild-launch --task tbsm --set task.data={out}")
+    click.echo(f"Train with: hogwild-launch --task tbsm --set task.data={shlex.quote(str(out))}")

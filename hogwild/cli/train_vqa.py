@@ -10,6 +10,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+import hogwild
 from hogwild import config
 from hogwild.cli import launch
 from hogwild.errors import InputError
@@ -106,9 +107,7 @@ def _model_options(given: SimpleNamespace) -> dict[str, Any]:
     options = {"input_type": given.input_type, "num_frames": given.num_frames}
     cnn = given.cnn_path
     if given.checkpoint_path:
-        from hogwild.workloads.eqa.checkpoints import model_options
-
-        for name, value in model_options(given.checkpoint_path).items():
+        for name, value in _options_in(given.checkpoint_path).items():
             is_default = click.get_current_context().get_parameter_source(name) == ParameterSource.DEFAULT
             if value != options[name] and not is_default:
                 _note(f"-{name} is {value}, as in {given.checkpoint_path}, not {options[name]}.")
@@ -120,6 +119,32 @@ def _model_options(given: SimpleNamespace) -> dict[str, Any]:
     return options | {"cnn": str(cnn)} if cnn else options
 
 
+def _options_in(checkpoint: Path) -> dict[str, Any]:
+    """`input_type`, and `num_frames` where the checkpoint records it."""
+    import torch
+
+    is_blind = "rnn.embed.weight" in hogwild.load_state_dict(checkpoint)
+    flags = {}
+    if (checkpoint / "config.toml").is_file():
+        flags = config.read_file(checkpoint / "config.toml").get("task", {})
+    elif checkpoint.is_file() and checkpoint.suffix != ".safetensors":
+        flags = torch.load(checkpoint, map_location="cpu", weights_only=True).get("args", {})
+    recorded = {name: flags[name] for name in ["num_frames"] if name in flags}
+    return {"input_type": "ques" if is_blind else "ques,image"} | recorded
+
+
+def _load_whole(model: Any, path: str) -> None:
+    """Every weight of the model must be in the checkpoint, which also has heads that answering never used."""
+    state = hogwild.load_state_dict(path)
+    for key, own in model.state_dict().items():
+        if not key.endswith("num_batches_tracked") and (key not in state or state[key].shape != own.shape):
+            raise InputError(
+                f"{path} has no {key} of shape {tuple(own.shape)}. "
+                "Use the vocabulary and the size of frames that it was trained with."
+            )
+    model.load_state_dict(state, strict=False)
+
+
 def _evaluate(settings: dict[str, Any]) -> None:
     """One pass in this process: an upstream checkpoint has no run for `hogwild eval` to open."""
     from hogwild.launch import build
@@ -127,7 +152,6 @@ def _evaluate(settings: dict[str, Any]) -> None:
     from hogwild.launch.loading import load_task
     from hogwild.rank.scoring import score
     from hogwild.runs.folder import read_artifacts
-    from hogwild.workloads.eqa.checkpoints import load_whole
 
     task, resolved = load_task(settings, TASKS, "eqa")
     if resolved.init is None:
@@ -137,7 +161,7 @@ def _evaluate(settings: dict[str, Any]) -> None:
     with messages(quiet=True):
         build.begin(task, resolved, read_artifacts(Path(resolved.init)))
         model = task.build_model()
-        load_whole(model, resolved.init)
+        _load_whole(model, resolved.init)
         scores = score(task, model, task.val_data(), resolved.batch_size)
     line = "".join(f"[{name}:{value:.5f}]" for name, value in scores.items())
     click.echo(f"[split:{resolved.task['eval_split']}]{line}")

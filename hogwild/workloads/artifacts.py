@@ -1,14 +1,11 @@
 """Versioned JSON among the artifacts that a built-in task keeps with its run."""
 
 import json
-import logging
 from typing import Any
 
 import hogwild
 
 FORMAT = 1
-
-logger = logging.getLogger(__name__)
 
 
 def recall(task: hogwild.Task, name: str) -> dict[str, Any]:
@@ -29,16 +26,3 @@ def recall(task: hogwild.Task, name: str) -> dict[str, Any]:
 
 def keep(task: hogwild.Task, name: str, **content: Any) -> None:
     task.context.artifacts[name] = json.dumps({"format": FORMAT} | content).encode()
-
-
-def note_holdout(task: hogwild.Task, samples: int, share: float, seed: int) -> None:
-    """A held-out share is drawn anew each time, and is the run's own only if it is drawn from the same."""
-    drawn = {"samples": samples, "share": share, "seed": seed}
-    first = recall(task, "holdout.json").get("drawn", drawn)
-    if first != drawn:
-        logger.warning(
-            "The weights were trained with another hold-out (%s; now %s). If this is the same data with "
-            "changes, the held-out split includes samples that were trained on, and its scores are too good.",
-            *(", ".join(f"{key} {value}" for key, value in each.items()) for each in (first, drawn)),
-        )
-    keep(task, "holdout.json", drawn=drawn)

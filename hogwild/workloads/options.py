@@ -1,9 +1,9 @@
-"""Checking a built-in task's options against their annotations, however the task is made."""
+"""The kinds of option that the built-in tasks share, and the check of a task that is made in Python."""
 
 import functools
-import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, ParamSpec
+from pathlib import Path
+from typing import Annotated, Any, Literal, ParamSpec
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -12,18 +12,19 @@ import hogwild
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+EvalSplit = Literal["train", "val", "test", ""] | None
+"""TOML has no None, so it takes an empty value to clear a run's own `eval_split` or `eval_data`."""
 
 P = ParamSpec("P")
 
 
 def checked(init: Callable[P, None]) -> Callable[P, None]:
-    """Decorates a task's `__init__`."""
+    """Holds the keyword options of a task's `__init__` to their annotations."""
 
     @functools.wraps(init)
     def check_and_init(*args: P.args, **kwargs: P.kwargs) -> None:
-        _, *options = inspect.signature(init).bind(*args, **kwargs).arguments.items()
-        for name, value in options:
-            kind: Any = init.__annotations__[name]
+        for name, value in kwargs.items():
+            kind: Any = init.__annotations__.get(name, Any)
             try:
                 TypeAdapter(kind, config=ConfigDict(strict=True)).validate_python(value)
             except ValidationError as error:
@@ -32,3 +33,17 @@ def checked(init: Callable[P, None]) -> Callable[P, None]:
         init(*args, **kwargs)
 
     return check_and_init
+
+
+def as_path(value: str | Path | None) -> Path | None:
+    return None if value is None else Path(value).expanduser()
+
+
+def eval_path(eval_data: str | Path | None, eval_split: EvalSplit) -> Path | None:
+    """The file to score in place of a split, if there is one."""
+    if eval_data and eval_split:
+        raise hogwild.InputError(
+            f"task.eval_data = '{eval_data}' and task.eval_split = {eval_split!r} both say what to score. "
+            "Remove one, or clear it with an empty value, as in --set task.eval_data="
+        )
+    return as_path(eval_data or None)

@@ -148,10 +148,16 @@ def test_bad_input_is_named_and_leaves_nothing(line, table, message):
     assert sorted(path.name for path in Path().iterdir()) == ["images", "table"]
 
 
+def test_columns_by_number():
+    columns = " ".join(f"--column {name}={at}" for at, name in enumerate(HEADER.strip().split(","), 1))
+    prepare(f"--table table --images images --holdout 0 {columns}", TABLE.removeprefix(HEADER))
+    assert rows() == EXPECTED
+
+
 def test_nothing_is_overwritten():
     prepare("--generate 3")
     before = Path("out/vocab.json").read_bytes()
-    with pytest.raises(InputError, match="out already exists"):
+    with pytest.raises(InputError, match="out is there already"):
         prepare("--table table", TABLE)
     assert Path("out/vocab.json").read_bytes() == before
 
@@ -162,7 +168,7 @@ def test_frames_are_added_to_upstreams_files():
     table += "h0,417,rooms/20.png;rooms/10.png\nh2,9,rooms/10.png\n"
     with pytest.raises(InputError, match="no row for val question 8 of 'h2'"):
         prepare("--frames table --images images", table)
-    with pytest.raises(InputError, match=r"frames\.h5 already exists"):
+    with pytest.raises(InputError, match=r"frames\.h5 exists"):
         prepare("--frames table --images images", table + "h2,8,rooms/10.png\n")
     Path("out/frames.h5").unlink()
     prepare("--frames table --images images")

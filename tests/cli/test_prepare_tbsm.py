@@ -93,7 +93,18 @@ def test_events_of_one_moment_fall_on_one_side():
 
 
 def test_rare_items_share_a_row_and_limits_hold():
-    flags = ["--min-count", 4, "--points-per-user", 2, "--test", 0, "--val", 0, "--until", "2017-11-30"]
+    flags = [
+        "--min-count",
+        4,
+        "--points-per-user",
+        2,
+        "--test-holdout",
+        0,
+        "--holdout",
+        0,
+        "--until",
+        "2017-11-30",
+    ]
     splits = prepare(table(), *flags)
     counts = np.bincount([item for _, item, _, time in EVENTS if time < START + 5 * 86400])
     assert list(splits) == ["train"] and len(splits["train"]) == 12 * 2 * 2
@@ -143,7 +154,8 @@ def test_movielens_takes_its_genres_from_the_table_of_films(separator, headers):
 
 
 def test_columns_and_the_form_of_dates_can_be_named():
-    flags = ["--user", "who", "--item", 2, "--time", "at", "--category", "k", "--time-format", "%y%j %H%M"]
+    flags = [f"--column={pair}" for pair in ("user=who", "item=2", "time=at", "category=k")]
+    flags += ["--time-format", "%y%j %H%M"]
     named = prepare(table("{u},{i},{c},{d:%y%j %H%M}\n", "who,what,k,at\n"), *flags, out="named")
     assert_same(named["test"], prepare(table())["test"])
 
@@ -166,7 +178,8 @@ def test_a_later_date_settles_whether_the_day_or_the_month_is_first():
         (table(header="user,thing,category,time\n"), [], "events, line 1: there is no column for the item"),
         ("", [], "events is empty"),
         (table(events=EVENTS[:2]), [], "give no sample"),
-        (table(), ["--val", 0.5, "--test", 0.5], "nothing to train on"),
+        (table(), ["--holdout", 0.5, "--test-holdout", 0.5], "nothing to train on"),
+        (table(), ["--column", "rating=3"], "--column rating is not read"),
         (table(), ["--since", "2030-01-01"], "leave no event"),
         (table(), ["--until", "soon"], "--until 'soon' is not a time"),
     ],

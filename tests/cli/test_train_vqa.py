@@ -1,8 +1,6 @@
 import json
 import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,7 @@ from click.testing import CliRunner
 import hogwild
 from hogwild import config
 from hogwild.cli import launch
-from hogwild.cli.train_vqa import train_vqa
+from hogwild.cli.main import hogwild as commands
 from hogwild.workloads.eqa.models import QuestionModel
 from hogwild.workloads.eqa.task import Eqa
 from hogwild.workloads.eqa.upstream_logs import METRICS, layout
@@ -27,7 +25,7 @@ def training_folder(tmp_path, monkeypatch):
 
 
 def invoke(line):
-    result = CliRunner().invoke(train_vqa, line.split(), catch_exceptions=False)
+    result = CliRunner().invoke(commands, ["train-vqa", *line.split()], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.output
 
@@ -87,7 +85,7 @@ def test_an_old_command_line_trains_on_from_a_checkpoint_and_writes_the_old_logs
     state = upstream.model_state("ques,image")
     save_checkpoint("ques,image", state)
     line = "-checkpoint_path old.pt -num_processes 2 -batch_size 1 -max_epochs 4 -identifier old -log -cache"
-    subprocess.run([sys.executable, "-m", "hogwild", "train-vqa", *line.split()], check=True, timeout=120)
+    invoke(line)
     (run_dir,) = Path("checkpoints/vqa").iterdir()
     weights = hogwild.load_state_dict(run_dir, which="last")
     for key in weights.keys() & state.keys():

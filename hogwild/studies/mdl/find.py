@@ -143,5 +143,7 @@ def find_rules(folder_name: str) -> Rules:
     folders = {folder.name: folder for folder in among if folder.name != FPA and sources(folder).is_file()}
     if not folders:
         raise InputError(f"{root} has no RULE/data/train.src. Give a folder like tasks/hierar-or-linear/4.")
-    given = sum(1 for _ in read_lines(sources(root / FPA))) if sources(root / FPA).is_file() else None
+    given = None
+    if sources(root / FPA).is_file():  # Blank lines at its end are no examples.
+        given = max((number for number, line in read_lines(sources(root / FPA)) if line.strip()), default=0)
     return Rules(folders, given, agreement_only=path != root and path.name == FPA)

@@ -1,13 +1,10 @@
 """Writes the folder that the task reads, from questions and frames of any origin."""
 
 import json
-import os
 import re
-import shutil
 import string
 import unicodedata
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -15,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-import hogwild
 from hogwild.readers.images import Size, read_image, usual_size
 from hogwild.workloads.eqa import files
 from hogwild.workloads.eqa.frames import Frames, Route, write_frames
+from hogwild.workloads.folders import new_folder
 
 UPSTREAM_SIDE = 224
 _PUNCTUATION = string.punctuation + "\u00bf\u00a1\u201c\u201d\u2018\u2019\u3001\u3002"
@@ -59,29 +56,6 @@ def decode(images: Encoded, size: Size | None) -> Frames:
         yield name, read_image(source, size, str(name)).transpose(1, 2, 0)
 
 
-@contextmanager
-def in_place_when_done(target: Path) -> Iterator[Path]:
-    """A path to build a file or folder at. `target` appears whole or not at all, and replaces nothing."""
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise hogwild.InputError(f"{target} already exists. Remove it, or choose another place.")
-    target = target.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        for path in partial.iterdir() if partial.is_dir() else [partial]:
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        partial.rename(target)
-    except OSError as error:
-        raise hogwild.InputError(f"Cannot write {target}: {error.strerror or error}.") from None
-    finally:
-        if partial.is_dir():
-            shutil.rmtree(partial)
-        elif partial.exists():
-            partial.unlink()
-
-
 def write_folder(
     folder: Path,
     questions: Sequence[Question],
@@ -95,8 +69,7 @@ def write_folder(
     vocabulary = files.Vocabulary(
         [*files.SPECIAL_WORDS, *sorted(words)], list(answers or sorted({q.answer for q in questions}))
     )
-    with in_place_when_done(folder) as partial:
-        partial.mkdir()
+    with new_folder(folder) as partial:
         paths = files.locate(partial)
         _write_questions(paths, questions, vocabulary)
         if frames is not None:

@@ -1,9 +1,8 @@
-"""EmbodiedQA's checkpoints, and our own runs in their place: the CNN in one, and its flags."""
+"""The frozen CNN, from one of EmbodiedQA's checkpoints or from a run."""
 
-import tomllib
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -32,28 +31,17 @@ def frozen_cnn(
                 "Give a checkpoint of EmbodiedQA's CNN, or of a 'ques,image' model."
             )
     cnn.load_state_dict(weights, strict=False)
+    cnn.register_load_state_dict_pre_hook(partial(_refuse_another, source))
     return cnn.freeze()
 
 
-def model_options(path: Path) -> dict[str, Any]:
-    """`input_type`, and `num_frames` where the checkpoint records it."""
-    options: dict[str, Any] = {}
-    options["input_type"] = "ques" if "rnn.embed.weight" in hogwild.load_state_dict(path) else "ques,image"
-    flags = {}
-    if (path / "config.toml").is_file():
-        flags = tomllib.loads((path / "config.toml").read_text()).get("task", {})
-    elif path.is_file() and path.suffix != ".safetensors":
-        flags = torch.load(path, map_location="cpu", weights_only=True).get("args", {})
-    return options | {name: flags[name] for name in ["num_frames"] if name in flags}
-
-
-def load_whole(model: torch.nn.Module, path: str) -> None:
-    """Every weight of the model must be in the checkpoint, which also has heads that answering never used."""
-    state = hogwild.load_state_dict(path)
-    for key, own in model.state_dict().items():
-        if not key.endswith("num_batches_tracked") and (key not in state or state[key].shape != own.shape):
+def _refuse_another(
+    source: str | Path, cnn: FrameEncoder, state: Mapping[str, torch.Tensor], prefix: str, *_: object
+) -> None:
+    """The cache holds this CNN's features, which mean nothing to weights that were trained with another."""
+    for key, own in cnn_weights(cnn.state_dict()).items():
+        if prefix + key in state and not torch.equal(state[prefix + key].to(own), own):
             raise hogwild.InputError(
-                f"{path} has no {key} of shape {tuple(own.shape)}. "
-                "Use the vocabulary and the size of frames that it was trained with."
+                f"These weights were trained with another CNN than task.cnn = '{source}'. Remove task.cnn, "
+                "or set it to the run or file that the weights come from."
             )
-    model.load_state_dict(state, strict=False)

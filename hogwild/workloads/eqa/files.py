@@ -59,8 +59,14 @@ def read_vocabulary(path: Path) -> Vocabulary:
 
 def _in_order(path: Path, content: Any, key: str) -> list[str]:
     numbers = _field(path, content, key, dict)
-    if not all(isinstance(n, int) for n in numbers.values()) or {*numbers.values()} != {*range(len(numbers))}:
-        raise hogwild.InputError(f"{path}: {key} should number its entries 0, 1, 2... once each. Rebuild it.")
+    free = set(range(len(numbers)))
+    for entry, number in numbers.items():
+        if not isinstance(number, int) or number not in free:
+            raise hogwild.InputError(
+                f"{path}: {key} should number its entries 0, 1, 2... once each, and gives {entry!r} the "
+                f"number {number!r}. Rebuild it."
+            )
+        free.remove(number)
     return sorted(numbers, key=numbers.__getitem__)
 
 

@@ -1,24 +1,23 @@
 """Questions from tables, and their frames from a folder or zip of images."""
 
 import ast
-import os
 import re
-import zipfile
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import hogwild
-from hogwild.readers.images import is_litter
-from hogwild.readers.tables import read_table
+from hogwild.readers.image_source import ImageSource
+from hogwild.readers.splits import split_named
+from hogwild.readers.tables import Column, read_table
 from hogwild.readers.text import excerpt, line_error
 from hogwild.workloads.eqa import files
 from hogwild.workloads.eqa.build import Question, answer_token, tokenise
 from hogwild.workloads.eqa.frames import Route
+from hogwild.workloads.splits import hold_out_groups
 
 COLUMNS: dict[str, Sequence[str]] = {
     "question": ("question", "question_text"),
@@ -28,52 +27,10 @@ COLUMNS: dict[str, Sequence[str]] = {
     "split": ("split",),
     "idx": ("idx",),
 }
-_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
-    ["val", "valid", "validation", "dev"], "val"
-)
-
-
-class ImageSource:
-    """A folder or a zip archive, in which a table names images."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._members: dict[str, str] | None = None
-        if path.is_dir():
-            return
-        try:
-            with zipfile.ZipFile(path) as archive:
-                names = [member.filename for member in archive.infolist() if not member.is_dir()]
-        except (OSError, zipfile.BadZipFile):
-            raise hogwild.InputError(f"{path} is not a folder or a whole zip archive. Check it.") from None
-        paths = {name: PurePosixPath(name.replace("\\", "/")) for name in names}
-        paths = {name: path for name, path in paths.items() if not any(map(is_litter, path.parts))}
-        self._members = {str(path): name for name, path in paths.items()}
-        if len({path.parts[0] for path in paths.values()}) == 1:  # Zipping a folder puts its name in front.
-            self._members = {"/".join(path.parts[1:]): name for name, path in paths.items()} | self._members
-
-    def find(self, name: str) -> str | None:
-        """The one spelling of the image that a table calls by this name."""
-        name = str(PurePosixPath(name.strip().replace("\\", "/")))
-        if self._members is not None:
-            return self._members.get(name)
-        return name if os.path.isfile(self.path / name) else None
-
-    def read(self, names: Iterable[Any]) -> Iterator[tuple[str, Path | bytes]]:
-        if self._members is None:
-            yield from ((name, self.path / name) for name in names)
-            return
-        with zipfile.ZipFile(self.path) as archive:
-            for name in names:
-                try:
-                    content = archive.read(name)
-                except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-                    raise hogwild.InputError(f"Cannot unpack {name} from {self.path}: {error}.") from None
-                yield name, content
 
 
 def read_questions(
-    tables: Mapping[str, Path], images: ImageSource | None, renamed: Mapping[str, str]
+    tables: Mapping[str, Path], images: ImageSource | None, renamed: Mapping[str, Column]
 ) -> list[Question]:
     """`tables` gives each file by the split of its rows; a `split` column in the "train" file beats that."""
     columns = _columns(renamed, ["question", "answer", "env", "images", "split"])
@@ -88,7 +45,7 @@ def read_questions(
                     raise line_error(path, line, f"the {name} is {excerpt(value)}. Give one piece of text.")
             if not tokenise(text):
                 raise line_error(path, line, f"the question {text!r} has no words. Write it out.")
-            own_split = split if marked is None else _SPLITS.get(marked.lower())
+            own_split = split if marked is None else split_named(marked)
             if own_split is None or split not in ("train", own_split):
                 wanted = "train, val or test" if split == "train" else f"{split}, as the file is given for it"
                 raise line_error(path, line, f"the split is {marked!r}. Write {wanted}.")
@@ -100,7 +57,7 @@ def read_questions(
     return questions
 
 
-def read_routes(folder: Path, table: Path, images: ImageSource, renamed: Mapping[str, str]) -> list[Route]:
+def read_routes(folder: Path, table: Path, images: ImageSource, renamed: Mapping[str, Column]) -> list[Route]:
     """The frames of the questions that a folder already holds, from a table of env, idx and images."""
     given: dict[tuple[str, str], list[str]] = {}
     for line, (env, idx, cell) in read_table(table, _columns(renamed, ["env", "idx", "images"])):
@@ -121,7 +78,7 @@ def read_routes(folder: Path, table: Path, images: ImageSource, renamed: Mapping
     return routes
 
 
-def _columns(renamed: Mapping[str, str], wanted: Sequence[str]) -> dict[str, str | Sequence[str]]:
+def _columns(renamed: Mapping[str, Column], wanted: Sequence[str]) -> dict[str, Column]:
     if unknown := sorted(renamed.keys() - set(wanted)):
         raise hogwild.InputError(f"--column {unknown[0]} is not read here. Choose from: {', '.join(wanted)}.")
     return {key: renamed.get(key, COLUMNS[key]) for key in wanted}
@@ -157,11 +114,10 @@ def _by_spaces(cell: str) -> list[str]:
 
 def hold_out(questions: Sequence[Question], share: float, seed: int) -> list[Question]:
     """Moves whole training environments to "val", so that it measures what is learnt about unseen ones."""
-    envs = sorted({question.env for question in questions if question.split == "train"})
-    if len(envs) < 2:
+    envs = np.unique([question.env for question in questions if question.split == "train"])
+    held = set(envs[hold_out_groups(envs, share, seed)].tolist())
+    if not held:
         raise hogwild.InputError(
             "There is one training environment, so none can be held out. Use --holdout 0."
         )
-    count = min(len(envs) - 1, max(1, round(share * len(envs))))
-    held = {envs[number] for number in np.random.default_rng(seed).permutation(len(envs))[:count]}
     return [replace(q, split="val") if q.split == "train" and q.env in held else q for q in questions]

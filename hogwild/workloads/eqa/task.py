@@ -20,11 +20,14 @@ from hogwild.workloads.eqa import checkpoints, world
 from hogwild.workloads.eqa.files import Questions, locate, read_envs, read_questions, read_vocabulary
 from hogwild.workloads.eqa.frames import PADDING, FrameFile
 from hogwild.workloads.eqa.models import AttentionModel, FrameEncoder, QuestionModel, start_from_frequencies
-from hogwild.workloads.options import Natural, Share, checked
+from hogwild.workloads.options import EvalSplit, Natural, Share, as_path, checked
+from hogwild.workloads.ranking import rank_of
 
 logger = logging.getLogger(__name__)
 
 ALL_FRAMES = -1
+CNN = "cnn.safetensors"
+HOUSES = 500
 _FRAMES_PER_PASS = 16
 
 Batch = list[torch.Tensor]
@@ -37,14 +40,15 @@ class Eqa(hogwild.Task):
     @checked
     def __init__(
         self,
+        *,
         data: str | Path | None = None,
         input_type: Literal["ques", "ques,image"] = "ques,image",
         num_frames: int = 5,
         cnn: str | Path | None = None,
         dropout: Share = 0.1,
-        eval_split: Literal["train", "val", "test"] | None = None,
+        eval_split: EvalSplit = None,
         files: dict[str, str] | None = None,
-        houses: Annotated[int, Field(ge=3)] = 500,
+        houses: Annotated[int, Field(ge=3)] = HOUSES,
         data_seed: Natural = 0,
     ) -> None:
         if num_frames < 1 and num_frames != ALL_FRAMES:
@@ -53,8 +57,12 @@ class Eqa(hogwild.Task):
             raise hogwild.InputError("task.cnn has no use with task.input_type = 'ques'. Remove it.")
         if files and data is None:
             raise hogwild.InputError("task.files names files in place of those in task.data. Set that too.")
-        self.data, self.files, self.houses, self.data_seed = data, files, houses, data_seed
-        self.sees, self.cnn = input_type == "ques,image", None if cnn is None else str(cnn)
+        if data is not None and (houses, data_seed) != (HOUSES, 0):
+            raise hogwild.InputError(
+                "task.houses and task.data_seed have no use with task.data. Remove them."
+            )
+        self.data, self.files, self.houses, self.data_seed = as_path(data), files, houses, data_seed
+        self.sees, self.cnn = input_type == "ques,image", as_path(cnn)
         self.num_frames = None if num_frames == ALL_FRAMES else num_frames
         self.dropout = dropout
         self.eval_split: str | None = eval_split
@@ -76,7 +84,7 @@ class Eqa(hogwild.Task):
         if self.data is None:
             folder = world.cached_folder(self.houses, self.data_seed)
             logger.warning("No task.data was given, so the houses and questions are generated (%s).", folder)
-        elif not (folder := Path(self.data).expanduser()).is_dir():
+        elif not (folder := self.data).is_dir():
             raise hogwild.InputError(
                 f"task.data = {str(self.data)!r} is not a folder. Give the one that holds train.h5; "
                 "`hogwild prepare eqa` builds it."
@@ -116,29 +124,25 @@ class Eqa(hogwild.Task):
         if max(self.frames.size) <= 8:  # The last batch norm would have one value a frame.
             raise hogwild.InputError(f"The frames are {self.frames.size} pixels. Make one side at least 9.")
         frozen = None
-        if self.cnn is not None:
+        if self.cnn is None:
+            self.context.artifacts.pop(CNN, None)  # From `init`, and about to be trained on.
+        else:
             frozen = checkpoints.frozen_cnn(self._cnn_weights(self.cnn), self.frames.size, self.cnn)
         self.loader = _Loader(self.frames, frozen)
 
-    def _cnn_weights(self, source: str) -> dict[str, torch.Tensor]:
-        """The run keeps them, since its other weights mean nothing with features from another CNN."""
-        if kept := self.context.artifacts.get("cnn.safetensors"):
-            weights, path = safetensors.torch.load(kept), Path(source).expanduser()
-            given = checkpoints.cnn_weights(hogwild.load_state_dict(path)) if path.exists() else {}
-            if any(key in weights and not torch.equal(value, weights[key]) for key, value in given.items()):
+    def _cnn_weights(self, source: Path) -> dict[str, torch.Tensor]:
+        """The run keeps them, so that it can be scored and resumed once the file is gone."""
+        kept = self.context.artifacts.get(CNN)
+        if kept and not source.exists():
+            return safetensors.torch.load(kept)
+        weights = checkpoints.cnn_weights(hogwild.load_state_dict(source))
+        for key, value in safetensors.torch.load(kept).items() if kept else ():
+            if key in weights and not torch.equal(value, weights[key]):
                 raise hogwild.InputError(
-                    f"task.cnn = {source!r} is not the CNN that the run's weights were trained with. "
+                    f"The run was trained with another CNN than task.cnn = '{source}'. "
                     "Give that one, or start a new run without init."
                 )
-            return weights
-        weights = checkpoints.cnn_weights(hogwild.load_state_dict(Path(source).expanduser()))
-        if init := self.context.config.init:
-            for key, value in checkpoints.cnn_weights(hogwild.load_state_dict(init)).items():
-                if key in weights and not torch.equal(value, weights[key]):
-                    raise hogwild.InputError(
-                        f"{init} has another CNN than task.cnn = {source!r}. Set task.cnn to {init}."
-                    )
-        self.context.artifacts["cnn.safetensors"] = safetensors.torch.save(weights)
+        self.context.artifacts[CNN] = safetensors.torch.save(weights)
         return weights
 
     def build_model(self) -> nn.Module:
@@ -202,11 +206,6 @@ class Eqa(hogwild.Task):
                 output["attention"] = attention[place][batch[4][place]].tolist()
             outputs.append(output)
         return outputs
-
-
-def rank_of(answers: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-    """The answers that do not score strictly lower than the true one, itself included: ties and NaN lose."""
-    return (~(logits < logits.gather(1, answers[:, None]))).sum(dim=1)
 
 
 class _Loader:

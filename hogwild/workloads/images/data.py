@@ -35,6 +35,11 @@ def hold_out(split: Split, share: float, seed: int) -> tuple[Split, Split]:
     )
 
 
+def examples(split: Split) -> np.ndarray:
+    """A few hundred images, from all over the split."""
+    return split.pixels.read(split.rows[:: max(1, len(split.rows) // 256)])
+
+
 def size_bytes(split: Split) -> int:
     return len(split.rows) * math.prod(split.pixels.shape) * split.pixels.dtype.itemsize
 

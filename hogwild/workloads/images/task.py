@@ -17,12 +17,13 @@ from hogwild.readers.labelled_images import FilePixels, Split, read_splits
 from hogwild.workloads import artifacts
 from hogwild.workloads.images import data, models
 from hogwild.workloads.images.generated import generate
-from hogwild.workloads.options import Count, Natural, Share, checked
+from hogwild.workloads.options import Count, EvalSplit, Natural, Share, as_path, checked
+from hogwild.workloads.ranking import rank_of
+from hogwild.workloads.splits import DEFAULT_HOLDOUT, note_holdout
 
 logger = logging.getLogger(__name__)
 
 ARTIFACT = "images.json"
-DEFAULT_HOLDOUT = 0.1
 GENERATED_IMAGES = 6000
 UNLABELLED = -1
 
@@ -41,6 +42,7 @@ class Images(hogwild.Task):
     @checked
     def __init__(
         self,
+        *,
         data: str | Path | None = None,
         model: Literal["cnn", "mlp"] = "cnn",
         width: Count = 16,
@@ -48,12 +50,12 @@ class Images(hogwild.Task):
         size: int | Sequence[int] | None = None,
         holdout: Share | None = None,
         data_seed: Natural = 0,
-        eval_split: Literal["train", "val", "test"] | None = None,
+        eval_split: EvalSplit = None,
         eval_data: str | Path | None = None,
         images_key: str | None = None,
         labels_key: str | None = None,
     ) -> None:
-        self.data, self.eval_data, self.eval_split = data, eval_data, eval_split
+        self.data, self.eval_data, self.eval_split = as_path(data), as_path(eval_data or None), eval_split
         self.model, self.width, self.dropout = model, width, dropout
         self.size = None if size is None else as_size(size, "task.size")
         self.holdout, self.data_seed = holdout, data_seed
@@ -79,6 +81,13 @@ class Images(hogwild.Task):
                     f"The model is for images of {self.shape} (channels, height, width), but "
                     f"{self.eval_data or self.data} has some of {split.pixels.shape}. Make them alike."
                 )
+        if self.val and self.val.pixels.dtype != self.train.pixels.dtype:
+            peaks = [float(np.abs(data.examples(split)).max()) for split in (self.train, self.val)]
+            if min(peaks) <= 1 and max(peaks) > 16:
+                raise hogwild.InputError(
+                    f"The training pixels reach {peaks[0]:g}, and those of {scored} {peaks[1]:g}. "
+                    "Store both on one scale, such as bytes from 0 to 255."
+                )
         artifacts.keep(self, ARTIFACT, classes=self.classes, shape=self.shape)
         logger.info(
             f"{len(self.train.rows):,} training images of {' x '.join(map(str, self.shape))} in "
@@ -95,7 +104,7 @@ class Images(hogwild.Task):
             logger.warning("No task.data was given, so the images are generated shapes.")
             splits = {"train": generate(GENERATED_IMAGES, self.data_seed)}
         else:
-            splits = read_splits(Path(self.data).expanduser(), size, self.keys)
+            splits = read_splits(self.data, size, self.keys)
         if "train" not in splits or splits["train"].labels is None:
             raise hogwild.InputError(
                 f"{self.data} has no labelled training images. Put images in one folder per class; "
@@ -106,19 +115,19 @@ class Images(hogwild.Task):
         if self.holdout and "val" in splits:
             raise hogwild.InputError(f"{self.data} has a validation split of its own. Remove task.holdout.")
         scored = [name for name, split in splits.items() if name != "train" and split.labels is not None]
-        share = self.holdout if self.holdout is not None else 0 if scored else DEFAULT_HOLDOUT
+        share = (
+            self.holdout if self.holdout is not None else 0 if scored or self.eval_data else DEFAULT_HOLDOUT
+        )
+        note_holdout(self, len(splits["train"].rows), share, self.data_seed)
         if share:
-            artifacts.note_holdout(self, len(splits["train"].rows), share, self.data_seed)
             splits["train"], splits["val"] = data.hold_out(splits["train"], share, self.data_seed)
         return splits
 
     def _choose_evaluation(self, splits: dict[str, Split]) -> tuple[str, Split | None]:
         """What to call the split that is scored, and the split."""
         if self.eval_data is not None:
-            splits = read_splits(
-                Path(self.eval_data).expanduser(), splits["train"].pixels.shape[1:], self.keys
-            )
-            if len(splits) == 1 and self.eval_split is None:
+            splits = read_splits(self.eval_data, splits["train"].pixels.shape[1:], self.keys)
+            if len(splits) == 1 and not self.eval_split:
                 return str(self.eval_data), splits.popitem()[1]
         present = [name for name in ("val", "test") if name in splits]
         labelled = [name for name in present if splits[name].labels is not None]
@@ -133,10 +142,9 @@ class Images(hogwild.Task):
         return f"the {name} split", splits[name]
 
     def build_model(self) -> nn.Module:
-        rows = self.train.rows[:: max(1, len(self.train.rows) // 256)]
         build = models.cnn if self.model == "cnn" else models.mlp
         return nn.Sequential(
-            models.Standardise(torch.from_numpy(self.train.pixels.read(rows))),
+            models.Standardise(torch.from_numpy(data.examples(self.train))),
             *build(self.train.pixels.shape, len(self.classes), self.width, self.dropout),
         )
 
@@ -172,9 +180,7 @@ class Images(hogwild.Task):
             raise hogwild.InputError("These images have no labels to score against. Use hogwild predict.")
         logits = model(images)
         nll_sum = F.cross_entropy(logits, targets, reduction="sum")
-        # argmax would credit NaN or constant logits with the first class.
-        rivals = ~(logits < logits.gather(1, targets[:, None]))
-        accuracy = (rivals.sum(dim=1) == 1).float().mean()
+        accuracy = (rank_of(targets, logits) == 1).float().mean()
         return {"loss": nll_sum / len(targets), "accuracy": accuracy, "nll_sum": nll_sum.detach()}
 
     def predict(self, model: nn.Module, batch: Sequence[torch.Tensor]) -> list[dict[str, Any]]:

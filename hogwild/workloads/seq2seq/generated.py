@@ -28,9 +28,8 @@ def _name(draw: random.Random) -> str:
     return "".join(draw.choice("bdfgklmnprstvz") + draw.choice("aeiou") for _ in range(4))
 
 
-def generate(split: str) -> Iterator[Pair]:
-    """The same pairs whatever the run's seed."""
-    draw = random.Random(split)
+def generate(split: str, seed: int = 0) -> Iterator[Pair]:
+    draw = random.Random(f"{split}{seed or ''}")
     for line in range(1, SIZES[split] + 1):
         event, headline = draw.choice(_EVENTS)
         sentence = f"{draw.choice(_OPENINGS)} {event} {draw.choice(_ENDINGS)}"

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hogwild import InputError
+from hogwild.readers.splits import SPLIT_NAMES
 from hogwild.readers.tables import read_table
 from hogwild.readers.text import excerpt, line_error, read_lines
+from hogwild.workloads.splits import find_split
 
-SPLITS = {"train": ["train"], "val": ["val", "valid", "validation", "dev"], "test": ["test"]}
 ALIGNED = {
     ".article.txt": [".title.txt"],
     ".article.filter.txt": [".title.filter.txt"],
@@ -31,57 +32,58 @@ class Pair(NamedTuple):
     """Empty where the file has no targets."""
 
 
-def find_split(folder: Path, split: str) -> Path | None:
-    """The table, or the file of sources, that holds a split."""
-    ends = [end + packed for end in (*ALIGNED, *TABLES) for packed in ("", ".gz")]
-    found = [path for stem in SPLITS[split] for end in ends if (path := folder / (stem + end)).is_file()]
-    if len(found) > 1:
-        names = " and ".join(path.name for path in found)
-        raise InputError(f"{folder} has {names}. Say which to read with task.{split}.")
-    if not found and folder.name == "data-bin":  # FIND's commands name the binary copy of its text.
-        return find_split(folder.with_name("data"), split)
-    if not found and (folder / "data").is_dir():
-        return find_split(folder / "data", split)
-    return found[0] if found else None
+def find_splits(folder: Path) -> dict[str, Path]:
+    """The table, or the file of sources, of each split that the folder has."""
+    found = {split: path for split in SPLIT_NAMES if (path := find_split(folder, split, (*ALIGNED, *TABLES)))}
+    # FIND's commands name a rule's folder, or the binary copy of its text.
+    inner = folder.with_name("data") if folder.name == "data-bin" else folder / "data"
+    return found or (find_splits(inner) if inner.is_dir() else {})
 
 
 def read_pairs(
     path: Path, source: str | int | None = None, target: str | int | None = None, *, need_targets: bool
 ) -> Iterator[Pair]:
     """`source` and `target` are the columns of a table. Without `need_targets`, sources alone will do."""
-    name = path.name.removesuffix(".gz")
+    name = _plain_name(path)
     if end := next((end for end in ALIGNED if name.endswith(end)), None):
-        partners = [
-            name.removesuffix(end) + other + packed for other in ALIGNED[end] for packed in ("", ".gz")
-        ]
-        found = [path.with_name(partner) for partner in partners if path.with_name(partner).exists()]
+        partners = [name.removesuffix(end) + other for other in ALIGNED[end]]
+        found = sorted(other for other in path.parent.glob("*") if _plain_name(other) in partners)
         if len(found) > 1:
             raise InputError(f"Both {found[0]} and {found[1].name} could hold the targets. Move one away.")
         if found or need_targets:
             return _aligned(path, found[0] if found else path.with_name(partners[0]))
-    elif name.lower().endswith(TABLES) or source is not None:
+    elif name.endswith(TABLES) or source is not None:
         return _table(path, source, target, need_targets)
     elif _starts_like_scan(path):
         return _scan(path)
     elif need_targets:
         raise InputError(
             f"{path} is not a table ({', '.join(TABLES)}), the source file of a pair ({', '.join(ALIGNED)}) "
-            "or lines of 'IN: ... OUT: ...'. Rename it, or name its columns with task.source and task.target."
+            "or lines of 'IN: ... OUT: ...'. Rename it, or set task.source_key and task.target_key."
         )
     return (Pair(number, line, "") for number, line in read_lines(path))
 
 
+def _plain_name(path: Path) -> str:
+    return path.name.lower().removesuffix(".gz")
+
+
 def _aligned(source_path: Path, target_path: Path) -> Iterator[Pair]:
-    """A blank line is an empty sequence: dropping it from one file would shift every later pair."""
+    """A blank line is an empty sequence: dropping it from one file would shift every later pair. Only
+    after the last text of both files, where editors leave them, do blank lines count for nothing."""
+    done = 0
     with closing(read_lines(source_path)) as sources, closing(read_lines(target_path)) as targets:
         for source, target in zip_longest(sources, targets):
+            if not any(line and line[1].strip() for line in (source, target)):
+                continue
             if source is None or target is None:
                 longer, shorter = (source_path, target_path) if source else (target_path, source_path)
                 number, text = source or target
-                problem = f"{excerpt(text) if text.strip() else 'this blank line'} has no partner"
-                fix = "The two files must match line for line."
-                raise line_error(longer, number, f"{problem}: {shorter} ends at line {number - 1}. {fix}")
-            yield Pair(source[0], source[1], target[1])
+                problem = f"{excerpt(text)} has no partner: {shorter} ends before it."
+                raise line_error(longer, number, f"{problem} The two files must match line for line.")
+            yield from (Pair(blank, "", "") for blank in range(done + 1, source[0]))
+            done = source[0]
+            yield Pair(done, source[1], target[1])
 
 
 def _table(

@@ -11,19 +11,21 @@ from pydantic import Field
 
 from hogwild import InputError, Task
 from hogwild.readers.text import line_error
-from hogwild.workloads.artifacts import keep, note_holdout, recall
-from hogwild.workloads.options import Count, Share, checked
+from hogwild.workloads.artifacts import keep, recall
+from hogwild.workloads.options import Count, EvalSplit, Natural, Share, as_path, checked, eval_path
 from hogwild.workloads.seq2seq import generated, scores
 from hogwild.workloads.seq2seq.corpus import TOKENIZERS, Batch, Corpus, Text
 from hogwild.workloads.seq2seq.decoding import search
 from hogwild.workloads.seq2seq.learners import LEARNERS
 from hogwild.workloads.seq2seq.learners.base import Learner
-from hogwild.workloads.seq2seq.pairs import SPLITS, find_split, read_pairs
+from hogwild.workloads.seq2seq.pairs import find_splits, read_pairs
 from hogwild.workloads.seq2seq.vocabulary import Vocabulary, commonest
+from hogwild.workloads.splits import note_holdout
 
 VOCABULARY = "vocab.json"
+GIVEN = "eval_data"
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Seq2Seq(Task):
@@ -34,20 +36,19 @@ class Seq2Seq(Task):
         self,
         *,
         data: str | Path | None = None,
-        train: str | Path | None = None,
-        val: str | Path | None = None,
-        test: str | Path | None = None,
-        val_share: Share = 0.0,
-        eval_split: Literal["train", "val", "test"] = "val",
-        source: str | Count | None = None,
-        target: str | Count | None = None,
+        eval_data: str | Path | None = None,
+        eval_split: EvalSplit = None,
+        holdout: Share = 0.0,
+        data_seed: Natural = 0,
+        source_key: str | Count | None = None,
+        target_key: str | Count | None = None,
         tokenizer: Literal["spaces", "words", "characters"] = "spaces",
         lowercase: bool = False,
         max_source: Count | None = None,
         max_target: Count | None = None,
         vocab_size: Count = 5000,
         min_count: Count | None = None,
-        learner: Literal["pointer", "lstm", "lstm_attention", "cnn", "transformer"] = "pointer",
+        model: Literal["pointer", "lstm", "lstm_attention", "cnn", "transformer"] = "pointer",
         copy: bool | None = None,
         embed: Count | None = None,
         hidden: Count | None = None,
@@ -59,27 +60,29 @@ class Seq2Seq(Task):
         max_length: Count = 200,
         length_penalty: Annotated[float, Field(ge=0, le=10)] = 1.0,
     ) -> None:
-        self.files = _files(data, {"train": train, "val": val, "test": test})
-        self.generated = data is None and train is None
-        self.val_share, self.eval_split = val_share, eval_split
-        if val_share and ("val" in self.files or self.generated):
-            raise InputError(f"task.val_share = {val_share} is for data that has no val split. Remove it.")
-        self.columns, self.tokenizer, self.lowercase = (source, target), tokenizer, lowercase
+        self.generated, self.files = data is None, _files(as_path(data))
+        self.scored: str | None = eval_split or None
+        """The split that was asked for. Otherwise "val" is scored, if there is one."""
+        if path := eval_path(eval_data, eval_split):
+            self.scored, self.files[GIVEN] = GIVEN, path
+        self.holdout, self.data_seed = holdout, data_seed
+        if holdout and ("val" in self.files or self.generated):
+            source = data or "The generated data"
+            raise InputError(f"{source} has a validation split of its own. Remove task.holdout.")
+        self.columns, self.tokenizer, self.lowercase = (source_key, target_key), tokenizer, lowercase
         self.max_source, self.max_target = max_source, max_target
         self.vocab_size, self.min_count = (
             vocab_size,
             min_count or (generated.MIN_COUNT if self.generated else 1),
         )
 
-        self.learner, self.pointer = LEARNERS[learner], learner == "pointer"
+        self.learner, self.pointer = LEARNERS[model], model == "pointer"
         self.copy = self.pointer and copy is not False
         given = {"embed": embed, "hidden": hidden, "layers": layers, "heads": heads, "dropout": dropout}
         given["copy"] = self.copy if self.pointer else copy or None
         self.sizes = {name: value for name, value in given.items() if value is not None}
         for name in self.sizes.keys() - inspect.signature(self.learner).parameters.keys():
-            raise InputError(
-                f"The learner {learner!r} has no task.{name}. Remove it, or change task.learner."
-            )
+            raise InputError(f"task.model = {model!r} has no task.{name}. Remove it.")
         if self.pointer and self.generated:
             self.sizes = {"embed": 32, "hidden": 64} | self.sizes
         self.loss_per = loss_per
@@ -87,7 +90,7 @@ class Seq2Seq(Task):
         self.length_penalty = length_penalty
         if (positions := self.learner.max_positions) and max_length >= positions:
             raise InputError(
-                f"task.max_length = {max_length} is too long for {learner!r}: keep it under {positions}."
+                f"task.max_length = {max_length} is too long for {model!r}: keep it under {positions}."
             )
         self._texts: dict[str, Text] = {}
 
@@ -99,9 +102,15 @@ class Seq2Seq(Task):
         return values | {"epochs": 4, "lr": 3e-3} if self.generated else values
 
     def prepare(self) -> None:
+        if self.generated:
+            logger.warning(
+                "No task.data was given, so the data is generated: made-up news and its headlines."
+            )
+        if self.holdout or VOCABULARY not in self.context.artifacts:  # Or else there is no need to read it.
+            note_holdout(self, len(self._read("train")), self.holdout, self.data_seed)
         if VOCABULARY not in self.context.artifacts:
             if (init := self.context.config.init) is not None:
-                log.warning(
+                logger.warning(
                     "%s has no vocabulary: its weights fit only the data that they were trained on.", init
                 )
             keep(self, VOCABULARY, **vars(self._count_words()))
@@ -110,20 +119,18 @@ class Seq2Seq(Task):
             raise InputError(f"The run's artifacts/{VOCABULARY} is not one of seq2seq. Give a seq2seq run.")
         self.vocabulary = Vocabulary(stored["source"], stored["target"])
         if self.pointer and self.vocabulary.source != self.vocabulary.target:
-            raise InputError(
-                "The run's vocabulary is not one of task.learner = 'pointer'. Set its own learner."
-            )
+            raise InputError("The run's vocabulary is not one of task.model = 'pointer'. Set its own model.")
 
     def build_model(self) -> Learner:
         return self.learner(self.vocabulary.source_size, self.vocabulary.target_size, **self.sizes)
 
     def train_data(self) -> Corpus:
+        if self.scored:
+            self._require_targets(self._text(self.scored))  # Now, and not at the first evaluation.
         return self._corpus("train")
 
     def val_data(self) -> Corpus | None:
-        if self.eval_split == "val" and not self._has_val():
-            return None
-        return self._corpus(self.eval_split)
+        return self._corpus(self.scored or "val") if self._has_val() else None
 
     def collate(self, samples: Batch) -> Batch:
         return samples
@@ -137,14 +144,14 @@ class Seq2Seq(Task):
         decoding = self.context.final or self.context.config.eval.metric != "loss"
         nats, tokens, blank, rows = 0.0, 0, 0, []
         for batch in batches:
-            if not tokens and not batch["text"].targets.lengths.any():
-                raise InputError(f"The {self.eval_split} split has no targets to score. Use hogwild predict.")
+            if not tokens:
+                self._require_targets(batch["text"])
             blank += int((batch["text"].targets.lengths == 0).sum())
             nats += self.step(model, batch)["nll_sum"].item()
             tokens += batch["tokens"]
             rows += self.predict(model, batch) if decoding else []
         if blank and self.context.final:
-            log.warning("%d scored pairs have an empty target, which counts as their reference.", blank)
+            logger.warning("%d scored pairs have an empty target, which counts as their reference.", blank)
         if not decoding:
             return {"loss": nats / tokens}
         compared = scores.compare([row["prediction"] for row in rows], [row["target"] for row in rows])
@@ -171,7 +178,7 @@ class Seq2Seq(Task):
 
     def _has_val(self) -> bool:
         """FIND's folders have a val split whose targets are all blank. There is nothing to score in it."""
-        if self.eval_split != "val" or self.val_share:
+        if self.scored or self.holdout:
             return True
         if "val" not in self.files:
             return self.generated
@@ -179,28 +186,33 @@ class Seq2Seq(Task):
             pair.target.strip() for pair in read_pairs(self.files["val"], *self.columns, need_targets=True)
         )
 
+    def _require_targets(self, text: Text) -> None:
+        if not text.targets.lengths.any():
+            path = self.files.get(self.scored or "val", "The held-out share")
+            raise InputError(f"{path} has no targets to score against. Such data is for hogwild predict.")
+
     def _text(self, split: str) -> Text:
-        if self.val_share and split != "test":
-            whole = self._read("train")
-            # The same pairs whatever the seed, so that `hogwild eval` and other runs hold out the same.
-            note_holdout(self, len(whole), self.val_share, 0)
-            order = np.random.RandomState(0).permutation(len(whole))
-            held = max(1, round(self.val_share * len(whole)))
-            if held == len(whole):
-                raise InputError(
-                    f"task.val_share = {self.val_share} leaves none of {held} pairs to train on."
-                )
-            return whole.select(np.sort(order[:held] if split == "val" else order[held:]))
-        return self._read(split)
+        if split != "train" and not (split == "val" and self.holdout):
+            return self._read(split)
+        whole = self._read("train")
+        if not self.holdout:
+            return whole
+        order = np.random.RandomState(self.data_seed).permutation(len(whole))
+        held = max(1, round(self.holdout * len(whole)))
+        if held == len(whole):
+            raise InputError(f"task.holdout = {self.holdout} leaves none of {held} pairs to train on.")
+        return whole.select(np.sort(order[:held] if split == "val" else order[held:]))
 
     def _read(self, split: str) -> Text:
         if split not in self._texts:
             if split in self.files:
-                pairs = read_pairs(self.files[split], *self.columns, need_targets=split != "test")
+                pairs = read_pairs(self.files[split], *self.columns, need_targets=split in ("train", "val"))
             elif self.generated:
-                pairs = generated.generate(split)
+                pairs = generated.generate(split, self.data_seed)
             else:
-                raise InputError(f"There is no {split} split. Give its file as task.{split}.")
+                raise InputError(
+                    f"task.data has no {split} split. Add one, or name a file in task.eval_data."
+                )
             split_up = TOKENIZERS[self.tokenizer]
             text = Text.of(pairs, (lambda line: split_up(line.lower())) if self.lowercase else split_up)
             if not len(text):
@@ -209,8 +221,6 @@ class Seq2Seq(Task):
         return self._texts[split]
 
     def _count_words(self) -> Vocabulary:
-        if self.generated:
-            log.info("No task.data was given, so the data is generated: made-up news and its headlines.")
         text = self._text("train")
         sources, targets = text.sources.cut(self.max_source), text.targets.cut(self.max_target)
         counts = [text.counts(sources, targets)] * 2 if self.pointer else map(text.counts, (sources, targets))
@@ -228,22 +238,17 @@ class Seq2Seq(Task):
         return corpus
 
 
-def _files(data: str | Path | None, named: dict[str, str | Path | None]) -> dict[str, Path]:
+def _files(data: Path | None) -> dict[str, Path]:
     """The file of each split that there is."""
-    files = {split: Path(path).expanduser() for split, path in named.items() if path is not None}
     if data is None:
-        return files
-    place = Path(data).expanduser()
-    if place.is_file():
-        if "train" in files:
-            raise InputError(f"task.data = '{data}' and task.train both name a training file. Remove one.")
-        return files | {"train": place}
-    if not place.is_dir():
+        return {}
+    if data.is_file():
+        return {"train": data}
+    if not data.is_dir():
         raise InputError(f"task.data = '{data}' does not exist. Give a folder of splits, or one file.")
-    found = {split: path for split in SPLITS.keys() - files.keys() if (path := find_split(place, split))}
-    if not found and not files:
+    if not (files := find_splits(data)):
         raise InputError(
-            f"{place} has no train.article.txt, train.src, train.jsonl, train.csv or train.tsv. "
-            "Name the files with task.train, task.val and task.test."
+            f"{data} has no train.article.txt, train.src, train.jsonl, train.csv or train.tsv. "
+            "Name the files in task.data and task.eval_data."
         )
-    return found | files
+    return files

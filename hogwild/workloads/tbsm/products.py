@@ -7,13 +7,14 @@ vectors. So the pairs have kernels of their own, and all that follows lies featu
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from hogwild.shared.jit import compiled
+
 # Sums may be reordered, so that they vectorise. NaN and infinity still pass through.
-_kernel = numba.njit(cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+_kernel = compiled(fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
 @_kernel

@@ -31,8 +31,7 @@ class Samples:
         return self.ids.shape[2] - 1
 
     def dense_values(self) -> np.ndarray:
-        times = self.history + 1
-        return (np.arange(times) / times)[None, None] if self.dense is None else self.dense
+        return _positions(self.history) if self.dense is None else self.dense
 
     def select(self, chosen: np.ndarray) -> Self:
         varies = self.dense is not None and self.dense.shape[1] == len(self)
@@ -45,9 +44,18 @@ class Samples:
         )
 
     def latest(self, history: int) -> Self:
-        """With only the end of each history."""
-        times = slice(-history - 1, None)
-        return replace(self, ids=self.ids[..., times], dense=self.dense_values()[..., times])
+        """With only the end of each history. A feature that is the position in time starts from 0 again,
+        so that the model sees the same values whatever length a file was prepared with."""
+        if history == self.history:
+            return self
+        times, dense = slice(-history - 1, None), self.dense_values()
+        is_position = np.isclose(dense, _positions(self.history), atol=1e-3).all(axis=(1, 2), keepdims=True)
+        dense = np.where(is_position, _positions(history), dense[..., times])
+        return replace(self, ids=self.ids[..., times], dense=dense)
+
+
+def _positions(history: int) -> np.ndarray:
+    return (np.arange(history + 1) / (history + 1))[None, None]
 
 
 def write_samples(path: Path, samples: Samples) -> None:

@@ -1,5 +1,7 @@
 """From a log of events to samples, split by time so that nothing later shapes the training data."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,8 +20,8 @@ _CHUNK = 1 << 16
 @dataclass(frozen=True)
 class Recipe:
     history: int = 20
-    val: float = 0.1
-    test: float = 0.1
+    holdout: float = 0.1
+    test_holdout: float = 0.1
     min_count: int = 5
     points_per_user: int | None = None
     negatives: str = "uniform"
@@ -34,6 +36,11 @@ class Prepared:
     """Per table, by id. Past the table's rows come the names that share the id UNKNOWN."""
     starts: dict[str, float]
     """The time of each split's first event."""
+
+    def numbering(self) -> str:
+        """A digest of who owns each row of the tables."""
+        owners = [names[:rows] for names, rows in zip(self.names.values(), self.rows, strict=True)]
+        return hashlib.sha256(json.dumps(owners).encode()).hexdigest()
 
 
 def _renumber(values: np.ndarray, train_events: int, min_count: int) -> tuple[np.ndarray, np.ndarray, int]:
@@ -69,7 +76,7 @@ def make_samples(events: Events, recipe: Recipe) -> Prepared:
         if not len(splits[split]):
             raise hogwild.InputError(
                 f"The {stop - start:,} events for '{split}' give no sample. One needs an earlier event of "
-                "its user, and an item new to that user. Give more events, or change --val and --test."
+                "its user, and an item new to that user. Give more events, or larger held-out shares."
             )
     return Prepared(splits, rows, names, {name: float(events.times[at]) for name, (at, _) in bounds.items()})
 
@@ -80,9 +87,10 @@ def _split_bounds(times: np.ndarray, recipe: Recipe) -> dict[str, tuple[int, int
         place = len(times) - round(later * len(times))
         return int(times.searchsorted(times[place])) if place < len(times) else place
 
-    val, test = cut(recipe.val + recipe.test), cut(recipe.test)
+    val, test = cut(recipe.holdout + recipe.test_holdout), cut(recipe.test_holdout)
     bounds = {"train": (0, val), "val": (val, test), "test": (test, len(times))}
-    return {name: span for name, span in bounds.items() if name == "train" or getattr(recipe, name)}
+    wanted = {"train": True, "val": recipe.holdout, "test": recipe.test_holdout}
+    return {name: span for name, span in bounds.items() if wanted[name]}
 
 
 class _Log:

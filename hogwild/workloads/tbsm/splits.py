@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 
 import hogwild
+from hogwild.readers.splits import split_named
+from hogwild.workloads.splits import DEFAULT_HOLDOUT, hold_out_groups, only_file
 from hogwild.workloads.tbsm import folder
 from hogwild.workloads.tbsm.generated import generate
 from hogwild.workloads.tbsm.samples import TABLES, Samples, read_samples
@@ -17,9 +19,6 @@ from hogwild.workloads.tbsm.user_lines import TAOBAO_ROWS, read_user_lines
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_HOLDOUT = 0.1
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-
 
 @dataclass(frozen=True)
 class Splits:
@@ -27,8 +26,10 @@ class Splits:
     scored: Samples | None
     rows: list[int]
     scored_from: Path | None
-    holdout: tuple[int, float, int] | None = None
-    """If users were held out: of how many samples, what share, and by which seed."""
+    numbering: str | None
+    """Of the training data's ids, if it was prepared or generated."""
+    holdout: tuple[int, float, int]
+    """The users that were held out: of how many samples, what share, and by which seed."""
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,13 @@ class Source:
 
     def load(self, rows: Sequence[int] | None, history: int | None) -> Splits:
         files = {} if self.data is None else _find_files(self.data)
+        numbering: str | None
         if self.data is None:
             logger.warning("No task.data was given, so the events are generated.")
             made = make_samples(generate(self.seed), Recipe(history or Recipe.history, seed=self.seed))
-            splits, rows = made.splits, rows or made.rows
+            splits, rows, numbering = made.splits, rows or made.rows, made.numbering()
         else:
-            rows = rows or _known_rows(files["train"])
+            rows, numbering = rows or _known_rows(files["train"]), folder.numbering(self.data)
             splits = {"train": self._read(files["train"], "train", rows, history)}
             # Without stated sizes, every split counts towards them, or its ids could never be scored.
             for name in files.keys() - {"train"}:
@@ -68,21 +70,21 @@ class Source:
 
         if self.holdout and ("val" in files or "val" in splits):
             raise hogwild.InputError("The data has a validation split of its own. Remove task.holdout.")
-        share = DEFAULT_HOLDOUT if self.holdout is None else self.holdout
-        holdout = None
-        if "val" in files and "val" in splits and not (files["val"].parent / folder.MANIFEST).exists():
-            _warn_of_common_users(splits["train"], splits["val"], files["val"])
-        if share and "val" not in files | splits:
-            holdout = splits["train"].ids.shape[1], share, self.seed
+        share = self.holdout
+        if share is None:
+            share = 0 if self.eval_data or "val" in files | splits else DEFAULT_HOLDOUT
+        holdout = len(splits["train"]), share, self.seed
+        if share:
             splits["train"], splits["val"] = _hold_out_users(splits["train"], share, self.seed)
+        elif "val" in files and "val" in splits and not folder.numbering(files["val"]):
+            _warn_of_common_users(splits["train"], splits["val"], files["val"])
         chosen = "given" if self.eval_data else self.eval_split or "val"
         if self.eval_split and chosen not in splits:
             raise hogwild.InputError(
                 f"task.eval_split = {chosen!r}, but {self.data} has no such split. Set task.eval_data."
             )
-        return Splits(
-            splits["train"], splits.get(chosen), list(rows), files.get(chosen) or files.get("train"), holdout
-        )
+        scored_from = files.get(chosen) or files.get("train")
+        return Splits(splits["train"], splits.get(chosen), list(rows), scored_from, numbering, holdout)
 
     def _read(self, path: Path, split: str, rows: Sequence[int] | None, history: int | None) -> Samples:
         if _is_npz(path):
@@ -114,16 +116,10 @@ def _find_files(data: Path) -> dict[str, Path]:
     for path in sorted(data.iterdir()):
         name = path.name.lower()
         if name.endswith((".npz", ".txt", ".txt.gz")) and not name.startswith("."):
-            for split in {_SPLITS[word] for word in re.findall("[a-z]+", name) if word in _SPLITS}:
+            for split in set(filter(None, map(split_named, re.findall("[a-z]+", name)))):
                 found.setdefault(split, []).append(path)
-    files = {}
-    for split, paths in found.items():
-        files[split], *others = [path for path in paths if _is_npz(path)] or paths
-        if others:
-            raise hogwild.InputError(
-                f"{files[split]} and {others[0].name} may both be the {split} split. Move one away, or name "
-                "the files in task.data and task.eval_data."
-            )
+    preferred = {split: [*filter(_is_npz, paths)] or paths for split, paths in found.items()}
+    files = {split: file for split, paths in preferred.items() if (file := only_file(split, paths))}
     if "train" not in files:
         raise hogwild.InputError(
             f"{data} has no .npz or .txt file with 'train' in its name. "
@@ -161,10 +157,8 @@ def _warn_of_common_users(train: Samples, val: Samples, path: Path) -> None:
 
 def _hold_out_users(samples: Samples, share: float, seed: int) -> tuple[Samples, Samples]:
     """One user's stretches overlap, so all of them go to the same side."""
-    users = samples.ids[0, :, -1]
-    distinct = np.random.default_rng(seed).permutation(np.unique(users))
-    if len(distinct) < 2:
+    held = hold_out_groups(samples.ids[0, :, -1], share, seed)
+    if not held.any():
         raise hogwild.InputError("The data has one user, so none can be held out. Set task.holdout=0.")
-    held = np.isin(users, distinct[: np.clip(round(share * len(distinct)), 1, len(distinct) - 1)])
     logger.warning("The data has no validation split, so %.0f%% of its users are held out.", 100 * share)
     return samples.select(~held), samples.select(held)

@@ -13,7 +13,8 @@ from torch.nn import functional as F
 
 import hogwild
 from hogwild.workloads import artifacts
-from hogwild.workloads.options import Count, Natural, Share, checked
+from hogwild.workloads.options import Count, EvalSplit, Natural, Share, as_path, checked, eval_path
+from hogwild.workloads.splits import note_holdout
 from hogwild.workloads.tbsm import folder
 from hogwild.workloads.tbsm.batches import UNLABELLED, Batches
 from hogwild.workloads.tbsm.metrics import auc
@@ -22,6 +23,7 @@ from hogwild.workloads.tbsm.sampling import UNKNOWN
 from hogwild.workloads.tbsm.splits import Source
 
 ARTIFACT = "tbsm.json"
+LAYERS = 5
 
 
 class Tbsm(hogwild.Task):
@@ -38,9 +40,10 @@ class Tbsm(hogwild.Task):
     @checked
     def __init__(
         self,
+        *,
         data: str | Path | None = None,
         eval_data: str | Path | None = None,
-        eval_split: Literal["train", "val", "test"] | None = None,
+        eval_split: EvalSplit = None,
         holdout: Share | None = None,
         data_seed: Natural = 0,
         rows: Annotated[list[Count], Field(min_length=3, max_length=3)] | None = None,
@@ -58,12 +61,10 @@ class Tbsm(hogwild.Task):
         tsl_mlp: list[Count] | None = None,
         tsl_seq: bool = False,
         heads: Count | None = None,
-        layers: Count = 5,
+        layers: Count = LAYERS,
         head_mlp: list[Count] | None = None,
         user_dropout: Share = 0.0,
     ) -> None:
-        if eval_data and eval_split:
-            raise hogwild.InputError("task.eval_data and task.eval_split both say what to score. Remove one.")
         if model != "tsl" and (inner, mechanism, tsl_mlp, tsl_seq) != ("def", "mlp", None, False):
             raise hogwild.InputError(
                 f"task.model = {model!r} has no use for inner, mechanism, tsl_mlp or tsl_seq. Remove them."
@@ -73,8 +74,12 @@ class Tbsm(hogwild.Task):
             raise hogwild.InputError(f"task.{setting} has one head, and not {heads}. Remove task.heads.")
         if itself and interaction == "cat":
             raise hogwild.InputError("task.itself adds dot products, and 'cat' takes none. Remove one.")
-        paths = [None if path is None else Path(path).expanduser() for path in (data, eval_data)]
-        self.source = Source(paths[0], paths[1], eval_split, holdout, data_seed, points_per_user)
+        if (layers != LAYERS and model != "rnn") or (tsl_mlp is not None and mechanism == "mul"):
+            raise hogwild.InputError(
+                "task.layers is for model = 'rnn', and task.tsl_mlp for mechanism = 'mlp'. Remove it."
+            )
+        scored = eval_path(eval_data, eval_split)
+        self.source = Source(as_path(data), scored, eval_split, holdout, data_seed, points_per_user)
         self.rows, self.history = rows, history
         self.model, self.width, self.interaction, self.itself = model, width, interaction, itself
         self.inner, self.mechanism, self.tsl_seq, self.layers = inner, mechanism, tsl_seq, layers
@@ -89,9 +94,8 @@ class Tbsm(hogwild.Task):
 
     def prepare(self) -> None:
         kept = artifacts.recall(self, ARTIFACT)
-        splits = self.source.load(kept.get("rows", self.rows), kept.get("history", self.history))
-        if splits.holdout is not None:
-            artifacts.note_holdout(self, *splits.holdout)
+        splits = self.source.load(self.rows or kept.get("rows"), self.history or kept.get("history"))
+        note_holdout(self, *splits.holdout)
         self.rows, self.history = splits.rows, splits.train.history
         if self.model == "tsl" and self.tsl_seq and self.heads > self.history:
             raise hogwild.InputError(
@@ -105,14 +109,13 @@ class Tbsm(hogwild.Task):
         self._names_from = home if home and (home / folder.NAMES).exists() else None
         self._subjects = None if splits.scored is None else splits.scored.subjects
         # A prepared folder numbers users and items as it finds them, so another one's ids mean other things.
-        numbering = None if self.source.data is None else folder.numbering(self.source.data)
-        for other in (kept.get("numbering"), self._names_from and folder.numbering(self._names_from)):
-            if numbering and other and other != numbering:
-                raise hogwild.InputError(
-                    f"{self.source.eval_data or self.source.data} was prepared from other training events "
-                    "than this run's, so its ids mean other users and items. Use the run's own folder."
-                )
-        artifacts.keep(self, ARTIFACT, rows=self.rows, history=self.history, numbering=numbering)
+        scored = self._names_from and folder.numbering(self._names_from)
+        if len({kept.get("numbering"), splits.numbering, scored} - {None}) > 1:
+            raise hogwild.InputError(
+                f"{self.source.eval_data or self.source.data or 'The generated data'} comes from other "
+                "training events than this run's, so its ids mean other users and items. Use the run's own."
+            )
+        artifacts.keep(self, ARTIFACT, rows=self.rows, history=self.history, numbering=splits.numbering)
 
     def build_model(self) -> nn.Module:
         assert self.rows is not None and self.history is not None

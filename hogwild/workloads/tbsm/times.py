@@ -128,7 +128,7 @@ class Times:
         if not readings:
             like = "" if self._orders == _ORDERS else f" like the earlier ones ({self._orders[0]})"
             problem = f"the time {excerpt(text)} is neither a number nor a date{like}."
-            raise line_error(self._path, line, f"{problem} Mend it, or give --time-format or --time.")
+            raise line_error(self._path, line, f"{problem} Mend it, or give --time-format or --column.")
         self._orders = tuple(readings)
         value, *others = readings.values()
         if others and others[0] != value:

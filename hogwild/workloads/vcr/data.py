@@ -9,9 +9,7 @@ import torch
 from torch.utils.data import Dataset
 
 import hogwild
-
-_FILE_STEMS = {"train": ("train",), "val": ("val", "valid", "validation", "dev"), "test": ("test",)}
-_SUFFIXES = (".jsonl", ".jsonl.gz", ".json", ".json.gz")
+from hogwild.workloads.splits import find_split
 
 Load = Callable[[str], Mapping[str, np.ndarray]]
 
@@ -22,8 +20,7 @@ def find_file(data: Path, split: str) -> Path | None:
         raise hogwild.InputError(f"The data {data} does not exist. Check the path.")
     if not data.is_dir():
         return data if split == "train" else None
-    paths = (data / (stem + suffix) for stem in _FILE_STEMS[split] for suffix in _SUFFIXES)
-    return next((path for path in paths if path.is_file()), None)
+    return find_split(data, split, (".jsonl", ".json"))
 
 
 class Sample(NamedTuple):

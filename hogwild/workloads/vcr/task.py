@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -17,7 +17,8 @@ from torch.utils.data import Dataset
 import hogwild
 from hogwild.readers.text import line_error, read_json_lines
 from hogwild.workloads import artifacts
-from hogwild.workloads.options import Count, Natural, Share, checked
+from hogwild.workloads.options import Count, EvalSplit, Natural, Share, as_path, checked, eval_path
+from hogwild.workloads.ranking import rank_of
 from hogwild.workloads.vcr.data import Load, Rows, Sample, collate, find_file
 from hogwild.workloads.vcr.generated import Scenes
 from hogwild.workloads.vcr.model import Chooser, Regions, WordText
@@ -51,9 +52,10 @@ class Vcr(hogwild.Task):
     @checked
     def __init__(
         self,
+        *,
         data: str | Path | None = None,
         features: str | Path | None = None,
-        eval_split: Literal["train", "val", "test"] | None = None,
+        eval_split: EvalSplit = None,
         eval_data: str | Path | None = None,
         data_seed: Natural = 0,
         mirror: bool = True,
@@ -76,13 +78,10 @@ class Vcr(hogwild.Task):
             raise hogwild.InputError(
                 "task.encoder has a vocabulary of its own. Remove vocab_size and min_count."
             )
-        if eval_data and eval_split:
-            raise hogwild.InputError("task.eval_data and task.eval_split both say what to score. Remove one.")
         if data is None and (features or eval_data):
             raise hogwild.InputError("task.features and task.eval_data need task.data to train on. Set it.")
-        self.data, self.features, self.eval_data = (
-            None if path is None else Path(path).expanduser() for path in (data, features, eval_data)
-        )
+        self.data, self.features = as_path(data), as_path(features)
+        self.eval_data = eval_path(eval_data, eval_split)
         self.eval_split, self.data_seed = eval_split, data_seed
         self.mirror, self.max_regions, self.max_tokens = mirror, max_regions, max_tokens or [38, 66]
         self.vocab_size, self.min_count = vocab_size, min_count
@@ -105,8 +104,8 @@ class Vcr(hogwild.Task):
                 f"The run had {kept['features'] or 'no'} features a region, and this data has "
                 f"{self._feature_size or 'none'}. Set task.features as it was."
             )
-        words = kept.get("words") or []
-        if not kept and not self.encoder:
+        words = [] if self.encoder else kept.get("words", [])
+        if not words and not self.encoder:
             words = common_words(texts_of(splits["train"]), self.vocab_size, self.min_count)
         tokenizer: Tokenizer = Pieces(self.encoder, max(self.max_tokens)) if self.encoder else Words(words)
         self._words = MARKERS + len(words)
@@ -227,9 +226,7 @@ class Vcr(hogwild.Task):
         logits = self._logits(model, batch, list(zip(places.tolist(), given, strict=True)))
         labels = (texts.rationale_labels if explain else texts.answer_labels)[rows]
         targets = torch.from_numpy(labels).to(logits.device)
-        # argmax would credit NaN or constant logits with the first candidate.
-        beaten = (logits < logits.gather(1, targets[:, None])).sum(dim=1)
-        return F.cross_entropy(logits, targets, reduction="none"), beaten == logits.shape[1] - 1
+        return F.cross_entropy(logits, targets, reduction="none"), rank_of(targets, logits) == 1
 
     def step(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Tensor]:
         losses, right = self._score(model, batch, self.context.stream, np.arange(len(batch["rows"])))

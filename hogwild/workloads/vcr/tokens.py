@@ -29,14 +29,13 @@ def common_words(texts: Iterable[str], limit: int, min_count: int) -> list[str]:
 
 
 class Words:
-    """Each word outside the vocabulary gets an id of its own, from `size` up. The model embeds all of
+    """Each word outside the vocabulary gets an id of its own, past the others. The model embeds all of
     those as UNK, but can still see that a candidate repeats one from the question."""
 
     cls, sep = CLS, SEP
 
     def __init__(self, vocabulary: Sequence[str]) -> None:
         self._ids = {word: MARKERS + at for at, word in enumerate(vocabulary)}
-        self.size = MARKERS + len(vocabulary)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         ids = self._ids

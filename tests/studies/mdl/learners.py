@@ -46,22 +46,35 @@ class Coin(hogwild.Task):
 
 
 class Faulty(Coin):
-    """The first time that it trains on three tosses, its process dies or hangs, or it waits to be stopped."""
+    """While it trains on three tosses, its process dies the first time, and hangs the second."""
 
-    def __init__(self, marker: str, fault: str):
+    def __init__(self, marker: str):
         super().__init__()
-        self.marker, self.fault = Path(marker), fault
+        self.marker = Path(marker)
 
     def step(self, model, batch):
-        if model.training and len(batch[0]) == 3:
-            if self.context.step == 1 and not self.marker.exists():
-                self.marker.write_text("once")
-                if self.fault == "die":
-                    os.kill(os.getpid(), signal.SIGKILL)
-                if self.fault == "hang":
-                    time.sleep(600)
-            if self.fault == "wait" and self.marker.exists() and self.marker.read_text() != "over":
-                time.sleep(0.3)
+        if model.training and len(batch[0]) == 3 and self.context.step == 1:
+            if not self.marker.exists():
+                self.marker.write_text("died")
+                os.kill(os.getpid(), signal.SIGKILL)
+            if self.marker.read_text() == "died":
+                self.marker.write_text("hung")
+                time.sleep(600)
+        return super().step(model, batch)
+
+
+class Interrupted(Coin):
+    """On three tosses it sends the signal in the file `order` to the process there, and then dawdles."""
+
+    def __init__(self, order: str):
+        super().__init__()
+        self.order = Path(order)
+
+    def step(self, model, batch):
+        if model.training and len(batch[0]) == 3 and self.order.exists():
+            if self.context.step == 1:
+                os.kill(*map(int, self.order.read_text().split()))
+            time.sleep(0.3)
         return super().step(model, batch)
 
 

@@ -78,6 +78,12 @@ def test_other_folders_are_refused(tasks, tail, message):
         find_rules(str(tasks / tail))
 
 
+def test_blank_lines_after_the_given_examples_are_not_counted(tmp_path):
+    (folder,) = write_tasks(tmp_path, ["add-or-mul"], [5])
+    (folder / "fpa/data/train.src").write_text("a a a a a\n\n")
+    assert find_rules(str(folder)).given == 1
+
+
 def test_a_size_that_a_task_cannot_have_writes_nothing(tmp_path):
     with pytest.raises(InputError, match="hierar-or-linear has no size 3"):
         write_tasks(tmp_path, [], [3])

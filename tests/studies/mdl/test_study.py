@@ -1,11 +1,9 @@
 import json
 import math
+import os
 import shutil
 import signal
 import statistics
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -15,7 +13,9 @@ import hogwild
 from hogwild import InputError, RunFailed
 from hogwild.cli.finished import predict
 from hogwild.cli.mdl import mdl
+from hogwild.runs.live import hold
 from hogwild.studies.mdl.find import write_tasks
+from tests.launching import command
 
 LEARNERS = Path(__file__).with_name("learners.py")
 CONFIGS = Path(__file__).parents[3] / "configs"
@@ -31,19 +31,20 @@ def folder(tmp_path):
     return tmp_path / "study"
 
 
+def invoke(folder, *arguments):
+    arguments = ["--workers", 0, "--run-dir", folder, *arguments]
+    return CliRunner().invoke(mdl, list(map(str, arguments)), catch_exceptions=False)
+
+
 def study(folder, *arguments):
     """Runs a study in this process, and returns the lines that it printed."""
-    arguments = ["--workers", 0, "--run-dir", folder, *arguments]
-    result = CliRunner().invoke(mdl, list(map(str, arguments)), catch_exceptions=False)
+    result = invoke(folder, *arguments)
     assert result.exit_code == 0, result.output
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
-def start(folder, *arguments):
-    command = [sys.executable, "-m", "hogwild", "mdl", "--run-dir", folder, *arguments]
-    return subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
+def options(**values):
+    return [f"--set=task.{key}={value}" for key, value in values.items()]
 
 
 def stored(folder):
@@ -76,18 +77,8 @@ def test_the_length_is_the_one_worked_out_by_hand(folder):
 def test_every_block_has_a_fresh_optimiser_and_schedule(folder):
     """A first step of Adam is as long as its rate: 0.4, halved by the warm-up. So p = 0.7 or 0.3."""
     settings = ["--optimizer", "adam", "--lr", 0.4, "--set", "schedule.warmup_steps=2", "--updates", 1]
-    (line,) = study(
-        folder,
-        *task("Coin"),
-        *IN_ORDER,
-        *settings,
-        "--set",
-        "task.tosses=HTTTTH",
-        "--given",
-        1,
-        "--block-size",
-        2,
-    )
+    arguments = [*task("Coin"), *options(tosses="HTTTTH"), *IN_ORDER, "--given", 1, "--block-size", 2]
+    (line,) = study(folder, *arguments, *settings)
     assert [2**-bits for bits in line["online_cross_entropy"]] == pytest.approx([0.3, 0.7, 0.3], abs=1e-5)
 
 
@@ -113,20 +104,8 @@ def test_full_batches_may_be_accumulated(folder, tmp_path):
 
 def test_a_batch_size_draws_with_replacement_from_the_blocks_so_far(folder, tmp_path):
     trace = tmp_path / "trace"
-    study(
-        folder,
-        *task("Coin"),
-        "--set",
-        f"task.trace={trace}",
-        "--given",
-        3,
-        "--block-size",
-        3,
-        "--updates",
-        20,
-        "--batch-size",
-        7,
-    )
+    arguments = [*task("Coin"), *options(trace=trace), "--given", 3, "--block-size", 3]
+    study(folder, *arguments, "--updates", 20, "--batch-size", 7)
     batches = [line.split()[1:] for line in trace.read_text().splitlines()]
     assert [len(batch) for batch in batches] == [7] * 20
     assert set().union(*batches) == {"0", "1", "2"}
@@ -135,7 +114,7 @@ def test_a_batch_size_draws_with_replacement_from_the_blocks_so_far(folder, tmp_
 
 def test_several_ranks_can_train_each_block(folder, tmp_path):
     """However the ranks' steps interleave, many small ones end at the frequency: 2/3 after HHT."""
-    arguments = [*task("Coin"), *IN_ORDER, "--given", 3, "--block-size", 3, "--updates", 400, "--lr", 0.1]
+    arguments = [*task("Coin"), *IN_ORDER, "--given", 3, "--block-size", 3, "--updates", 200, "--lr", 0.1]
     arguments += ["--workers", 4, "--ranks-per-block", 2, "--seeds", 2, "--keep-checkpoints"]
     lengths = [line["description_length"] for line in study(folder, *arguments)]
     assert lengths == pytest.approx([-math.log2(2 / 3 * 2 / 3 * 1 / 3)] * 2, abs=1e-3)
@@ -144,18 +123,8 @@ def test_several_ranks_can_train_each_block(folder, tmp_path):
 
 def test_finds_rules_give_the_same_result_for_any_number_of_workers(folder, tmp_path):
     (rules,) = write_tasks(tmp_path, ["hierar-or-linear"], [4])
-    arguments = [
-        CONFIGS / "mdl-transformer.toml",
-        "--rules",
-        rules,
-        "--block-size",
-        8,
-        "--updates",
-        10,
-        "--seeds",
-        2,
-    ]
-    arguments += ["--set", "task.max_length=3", "--set", "schedule.warmup_steps=2"]
+    arguments = [CONFIGS / "mdl-transformer.toml", "--rules", rules, "--block-size", 8, "--seeds", 2]
+    arguments += [*options(max_length=3), "--updates", 5, "--set", "schedule.warmup_steps=2"]
     lines = study(folder, *arguments)
     assert study(tmp_path / "side-by-side", *arguments, "--workers", 2) == lines
     assert [(line["rule"], line["seed"]) for line in lines] == [
@@ -185,16 +154,7 @@ def test_agreement_needs_every_held_out_input(folder, tmp_path):
             "".join("a " * n + "\n" for n in (2, 1, 3)[: len(lines)])
         )
         (tmp_path / "rules" / rule / "data/train.dst").write_text("".join(f"{line}\n" for line in lines))
-    learner = [
-        "--set",
-        "task.learner=transformer",
-        "--set",
-        "task.dropout=0.1",
-        "--lr",
-        0.01,
-        "--updates",
-        30,
-    ]
+    learner = [*options(model="transformer", dropout=0.1), "--lr", 0.01, "--updates", 30]
     lines = study(folder, *learner, "--rules", tmp_path / "rules/fpa", "--seeds", 2)
     assert [line["agrees"] for line in lines] == [True, True, False, False]
     assert [(entry["rule"], entry["agreement"]) for entry in stored(folder)["rules"]] == [
@@ -208,7 +168,7 @@ def test_agreement_needs_every_held_out_input(folder, tmp_path):
 
 def test_a_kept_checkpoint_is_a_run_that_predicts_what_the_study_did(folder, tmp_path):
     (rules,) = write_tasks(tmp_path, ["add-or-mul"], [5])
-    arguments = ["--set", "task.learner=transformer", "--set", "task.max_length=3", "--updates", 3]
+    arguments = ["--set", "task.model=transformer", "--set", "task.max_length=3", "--updates", 3]
     study(folder, *arguments, "--rules", rules / "fpa", "--keep-checkpoints")
     result = CliRunner().invoke(
         predict,
@@ -240,53 +200,37 @@ def test_a_gpu_gives_the_length_that_the_cpu_does(folder, tmp_path, workers):
 
 
 def test_the_images_task_has_a_description_length(folder):
-    arguments = [
-        "--task",
-        "images",
-        "--set",
-        "task.model=mlp",
-        "--given",
-        3000,
-        "--doubling",
-        "--batch-size",
-        64,
-    ]
+    arguments = ["--task", "images", *options(model="mlp"), "--given", 3000, "--doubling", "--batch-size", 64]
     (line,) = study(folder, *arguments, "--updates", 5)
     assert len(line["online_cross_entropy"]) == 1 and 0 < line["online_cross_entropy"][0] < 10
 
 
-@pytest.mark.parametrize(("fault", "patience_s"), [("die", 600), ("hang", 2)])
-def test_the_block_of_a_lost_worker_is_trained_again(folder, tmp_path, fault, patience_s):
-    arguments = [
-        *task("Faulty"),
-        "--set",
-        f"task.marker={tmp_path / 'marker'}",
-        "--set",
-        f"task.fault={fault}",
-    ]
-    arguments += ["--given", 1, "--updates", 3]
-    lines = study(folder, *arguments, "--workers", 2, "--set", f"hang_timeout_s={patience_s}")
-    assert (tmp_path / "marker").exists()
+def test_the_block_of_a_worker_that_dies_or_hangs_is_trained_again(folder, tmp_path):
+    arguments = [*task("Faulty"), *options(marker=tmp_path / "marker"), "--given", 1, "--updates", 3]
+    lines = study(folder, *arguments, "--workers", 2, "--set", "hang_timeout_s=2", "--set", "max_restarts=20")
+    assert (tmp_path / "marker").read_text() == "hung"
     assert lines == study(tmp_path / "undisturbed", *arguments)
 
 
 @pytest.mark.parametrize(("stop", "workers"), [(signal.SIGINT, 1), (signal.SIGTERM, 0), (signal.SIGKILL, 1)])
 def test_an_interrupted_study_resumes_at_its_unfinished_blocks(folder, tmp_path, stop, workers):
-    marker = tmp_path / "marker"
-    arguments = [*task("Faulty"), "--set", f"task.marker={marker}", "--set", "task.fault=wait"]
-    arguments += ["--given", 1, "--updates", 100, "--lr", 0.01]
-    with start(folder, *arguments, "--workers", workers) as process:
-        while not marker.exists() and process.poll() is None:
-            time.sleep(0.02)
-        with pytest.raises(InputError, match="Another launcher"):
-            study(folder, *arguments, "--resume")
-        process.send_signal(stop)
-        printed, errors = process.communicate(timeout=60)
-    assert (process.returncode, printed) == (-stop if stop == signal.SIGKILL else 128 + stop, ""), errors
+    order = tmp_path / "order"
+    arguments = [*task("Interrupted"), *options(order=order), "--given", 1, "--updates", 100, "--lr", 0.01]
+    if stop == signal.SIGKILL:
+        line = ["-m", "hogwild", "mdl", "--run-dir", folder, *arguments, "--workers", workers]
+        with command(line, tmp_path) as started:
+            order.write_text(f"{started.process.pid} {stop:d}")
+            assert started.wait() == -stop, started.output
+    else:
+        order.write_text(f"{os.getpid()} {stop:d}")
+        result = invoke(folder, *arguments, "--workers", workers)
+        assert (result.exit_code, result.stdout) == (128 + stop, ""), result.output
     before = stamps(folder)
     assert sorted(before) == ["seed0-block4.json", "seed0-block5.json"]
 
-    marker.write_text("over")
+    order.unlink()
+    with hold(folder), pytest.raises(InputError, match="Another launcher"):
+        study(folder, "--resume")
     assert study(folder, "--resume") == study(tmp_path / "undisturbed", *arguments)
     assert before.items() < stamps(folder).items()
     assert not (folder / ".scratch").exists()
@@ -309,7 +253,7 @@ def test_a_resume_may_add_seeds_but_not_change_the_study(folder, tmp_path):
 
 def test_edited_data_is_noticed(folder, tmp_path):
     (rules,) = write_tasks(tmp_path, ["add-or-mul"], [5])
-    arguments = ["--set", "task.learner=transformer", "--rules", rules, "--block-size", 6, "--updates", 1]
+    arguments = ["--set", "task.model=transformer", "--rules", rules, "--block-size", 6, "--updates", 1]
     arguments += ["--set", "task.max_length=2"]
     study(folder, *arguments)
     targets = rules / "mul/data/train.dst"

@@ -11,7 +11,9 @@ from torch.utils.data import DataLoader
 
 import hogwild
 from hogwild.config import read_file, resolve
-from hogwild.workloads.eqa.task import Eqa, rank_of
+from hogwild.workloads.eqa.task import Eqa
+from hogwild.workloads.ranking import rank_of
+from tests.workloads.commands import command
 from tests.workloads.eqa import upstream
 
 
@@ -20,9 +22,9 @@ def folder(tmp_path):
     return upstream.write_folder(tmp_path / "data")
 
 
-def prepared(folder, artifacts=None, init=None, **options):
+def prepared(folder, artifacts=None, **options):
     task = Eqa(data=str(folder), **options)
-    task.context.config = resolve(task.defaults, {"init": init})
+    task.context.config = resolve(task.defaults, {})
     task.context.artifacts = dict(artifacts or {})
     task.prepare()
     return task
@@ -147,7 +149,7 @@ def make_newer(folder):
         (in_hdf5("train.h5", "questions", [[4, 2], [4, 2], [9, 2]]), "row 2, has word 9"),
         (in_hdf5("train.h5", "questions", [[4, 2], [0, 4], [4, 2]]), "row 1, starts with padding"),
         (in_json("vocab.json", "questionTokenToIdx", {"<END>": 0, "<NULL>": 1}), "Make <NULL>"),
-        (in_json("vocab.json", "answerTokenToIdx", {"a": 0, "b": 2}), "answerTokenToIdx should number"),
+        (in_json("vocab.json", "answerTokenToIdx", {"a": 0, "b": 2}), "gives 'b' the number 2"),
         (in_json("data.json", "train_env_idx", [0, 1]), "2 entries for 3 questions"),
         (in_json("data.json", "train_env_idx", [1, -1, 1]), r"train_env_idx\[1\] is -1"),
         (in_hdf5("frames.h5", "h1", None), "'h1': it has no frames"),
@@ -189,6 +191,7 @@ def test_the_presets_spell_out_the_defaults(folder, preset):
         {"num_frames": 0},
         {"num_frames": "5"},
         {"houses": 2},
+        {"houses": 9},
         {"cnn": "a.pt", "input_type": "ques"},
         {"files": {"vocabulary": "a"}},
     ],
@@ -220,6 +223,23 @@ def test_with_a_cnn_checkpoint_the_cache_holds_features_and_the_run_keeps_the_cn
     )
 
 
+def test_weights_are_never_run_on_the_features_of_another_cnn(folder, tmp_path):
+    """The second run starts from the frozen CNN of the first, and trains it."""
+    cnn = upstream.save_old({"model_state": upstream.cnn_state()}, tmp_path / "cnn.pt")
+
+    def fit(name, init=None, **options):
+        task = Eqa(data=folder, **options)
+        return hogwild.fit(task, workers=0, epochs=1, init=init, run_dir=tmp_path / name)
+
+    run = fit("trained", fit("frozen", cnn=cnn).run_dir)
+    with pytest.raises(hogwild.InputError, match="another CNN"):
+        command("eval", run.run_dir, "--set", f"task.cnn={cnn}")
+    with pytest.raises(hogwild.InputError, match="another CNN"):
+        fit("mixed", run.run_dir, cnn=cnn)
+    scores = json.loads(command("eval", run.run_dir, "--set", f"task.cnn={run.run_dir}"))
+    assert scores == pytest.approx(run.eval, abs=1e-5)
+
+
 class Trap:
     def __init__(self, path):
         self.path = path
@@ -230,13 +250,13 @@ class Trap:
 
 def test_wrong_cnn_checkpoints_are_refused(folder, tmp_path):
     cnn = upstream.save_old({"model_state": upstream.cnn_state()}, tmp_path / "cnn.pt")
-    other = upstream.save_old({"state": upstream.model_state("ques,image")}, tmp_path / "other.pt")
+    other = upstream.save_old({"model_state": upstream.cnn_state()}, tmp_path / "other.pt")
     blind = upstream.save_old({"state": upstream.model_state("ques")}, tmp_path / "blind.pt")
     code = upstream.save_old(
         {"state": upstream.cnn_state(), "args": Trap(tmp_path / "ran")}, tmp_path / "code.pt"
     )
     for options, message in [
-        ({"cnn": cnn, "init": other}, "another CNN"),
+        ({"cnn": other, "artifacts": prepared(folder, cnn=cnn).context.artifacts}, "another CNN"),
         ({"cnn": blind}, r"no finite conv_block1\.0\.weight"),
         ({"cnn": code}, r"code\.pt"),
     ]:

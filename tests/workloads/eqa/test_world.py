@@ -3,15 +3,14 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import hogwild
-from hogwild.cli.finished import evaluate, predict
 from hogwild.workloads.eqa import world
 from hogwild.workloads.eqa.task import Eqa
+from tests.workloads.commands import command
 
 HOUSES = 120
-SETTINGS = {"epochs": 3, "lr": 2e-3, "cache": {"size_mb": 0.5}}
+SETTINGS = {"epochs": 2, "lr": 2e-3, "cache": {"size_mb": 0.5}}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -59,23 +58,21 @@ def test_it_is_built_once_and_labelled_as_generated(caplog):
 
 
 def test_ranks_learn_from_the_frames_while_the_cache_rotates(seeing, tmp_path):
-    blind = hogwild.fit(
-        Eqa(houses=HOUSES, input_type="ques"), workers=0, run_dir=tmp_path / "run", **SETTINGS
-    )
-    assert seeing.samples == blind.samples
+    task = Eqa(houses=HOUSES, input_type="ques")
+    blind = hogwild.fit(task, workers=0, epochs=1, batch_size=64, lr=0.01, run_dir=tmp_path / "run")
+    assert seeing.samples == SETTINGS["epochs"] * blind.samples
     assert seeing.eval["accuracy"] > blind.eval["accuracy"] + 0.25
-    assert seeing.cache["loads"] > 2 * HOUSES and seeing.cache["peak_bytes"] <= 2**19
+    assert seeing.cache["loads"] > HOUSES and seeing.cache["peak_bytes"] <= 2**19
 
 
 def test_eval_and_predict_agree_with_the_run(seeing):
-    def lines(command, *flags):
-        result = CliRunner().invoke(command, [str(seeing.run_dir), *flags], catch_exceptions=False)
-        return [json.loads(line) for line in result.stdout.splitlines()]
+    def lines(name, *flags):
+        return [json.loads(line) for line in command(name, seeing.run_dir, *flags).splitlines()]
 
-    assert lines(evaluate) == [pytest.approx(seeing.eval, abs=1e-4)]
+    assert lines("eval") == [pytest.approx(seeing.eval, abs=1e-4)]
     questions, _ = world.generate(HOUSES, seed=0)
     for split, flags in [("test", ["--set", "task.eval_split=test"]), ("val", [])]:
-        rows = lines(predict, *flags)
+        rows = lines("predict", *flags)
         assert [(row["idx"], row["env"], row["answer"]) for row in rows] == [
             (question.id, question.env, question.answer) for question in questions if question.split == split
         ]

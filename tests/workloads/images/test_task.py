@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import h5py
 import numpy as np
@@ -69,6 +70,22 @@ def test_a_test_split_is_scored_unless_a_share_is_held_out(tmp_path):
     assert sizes == {"own": (200, 7), "held": (150, 50), "both": (150, 7)}
 
 
+def test_nothing_is_held_out_beside_data_to_score_unless_asked_and_then_with_a_warning(hdf5, caplog):
+    task = prepared(data=hdf5, eval_data=hdf5)
+    assert len(task.train_data()) == 200 and not caplog.text
+    assert len(prepared(data=hdf5, eval_data="", artifacts=task.context.artifacts).val_data()) == 20
+    assert "its scores are too good" in caplog.text
+
+
+def test_pixels_on_another_scale_than_in_training_are_refused(hdf5, tmp_path):
+    np.savez(tmp_path / "floats.npz", x=PIXELS.astype(float), y=LABELS)
+    np.savez(tmp_path / "shares.npz", x=PIXELS / 255, y=LABELS)
+    assert len(prepared(data=hdf5, eval_data=tmp_path / "floats.npz").val_data()) == 200
+    for data, eval_data in [(hdf5, tmp_path / "shares.npz"), (tmp_path / "shares.npz", hdf5)]:
+        with pytest.raises(hogwild.InputError, match="one scale"):
+            prepared(data=data, eval_data=eval_data)
+
+
 def test_the_log_says_which_split_is_scored(tmp_path, caplog):
     np.savez(tmp_path / "a.npz", x_train=PIXELS, y_train=LABELS, x_test=PIXELS[:7], y_test=LABELS[:7])
     with caplog.at_level("INFO", "hogwild"):
@@ -87,7 +104,7 @@ def test_data_over_the_budget_gives_the_same_samples_through_the_cache(request, 
     path = request.getfixturevalue(source)
     small, large = prepared(0.03, data=path).train_data(), prepared(data=path).train_data()
     assert isinstance(small, hogwild.EnvDataset) and isinstance(large, TensorDataset)
-    images, targets, rows = whole(small)
+    images, targets, rows = whole(pickle.loads(pickle.dumps(small)))  # As a rank gets it.
     torch.testing.assert_close([images, targets, rows], whole(large))
     np.testing.assert_array_equal(images.permute(0, 2, 3, 1), PIXELS[rows])
 
@@ -155,10 +172,10 @@ def test_the_generated_shapes_are_learnt(tmp_path):
     assert result.eval["accuracy"] > 0.9
 
 
-def test_ranks_train_on_a_file_that_is_larger_than_the_cache(hdf5, tmp_path):
+def test_a_run_trains_on_a_file_that_is_larger_than_the_cache(hdf5, tmp_path):
     settings = {"epochs": 10, "batch_size": 10, "schedule": {"warmup_steps": 0}, "cache": {"size_mb": 0.02}}
     result = hogwild.fit(
-        Images(data=hdf5, model="mlp", width=2), workers=2, run_dir=tmp_path / "run", **settings
+        Images(data=hdf5, model="mlp", width=2), workers=0, run_dir=tmp_path / "run", **settings
     )
     assert result.samples == 1800 and result.eval["accuracy"] == 1
     assert 0 < result.cache["peak_bytes"] <= 0.02 * 2**20

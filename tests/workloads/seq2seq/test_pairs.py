@@ -4,7 +4,7 @@ import json
 import pytest
 
 from hogwild import InputError
-from hogwild.workloads.seq2seq.pairs import find_split, read_pairs
+from hogwild.workloads.seq2seq.pairs import find_splits, read_pairs
 
 PAIRS = [("zorbia cuts, again", "zorbia cuts"), ("b c", "d")]
 
@@ -34,14 +34,14 @@ def write(folder, files):
         {"val.jsonl": "".join(json.dumps({"source": s, "target": t}) + "\n" for s, t in PAIRS)},
         {"val.jsonl.gz": "".join(json.dumps({"title": t.split(), "text": s}) + "\n" for s, t in PAIRS)},
         {"validation.csv": 'id,Article,Summary\n1,"zorbia cuts, again",zorbia cuts\n2,b c,d\n'},
+        {"Val.SRC": "zorbia cuts, again\nb c\n", "val.Dst": "zorbia cuts\nd\n"},
         {"val.tsv": "tgt\tsrc\nzorbia cuts\tzorbia cuts, again\nd\tb c\n"},
     ],
     ids=lambda files: next(iter(files)),
 )
 def test_every_layout_gives_the_same_pairs(tmp_path, files):
     write(tmp_path, files)
-    assert read(find_split(tmp_path, "val")) == PAIRS
-    assert find_split(tmp_path, "train") is None
+    assert {split: read(path) for split, path in find_splits(tmp_path).items()} == {"val": PAIRS}
 
 
 def test_columns_by_name_or_place_and_scan_lines(tmp_path):
@@ -68,9 +68,9 @@ def test_sources_alone_can_be_read_for_prediction_only(tmp_path, name):
     [
         (
             {"x.src": "a\nb\nc\n", "x.dst": "a\nb\n"},
-            r"x\.src, line 3: 'c' has no partner: .*x\.dst ends at line 2",
+            r"x\.src, line 3: 'c' has no partner: .*x\.dst ends before it",
         ),
-        ({"x.src": "a\n", "x.dst": "a\n\n"}, r"x\.dst, line 2: this blank line has no partner"),
+        ({"x.src": "a\nb\n", "x.dst": "a\n\nb\n"}, r"x\.dst, line 3: 'b' has no partner"),
         ({"x.src": "a\nb\n", "x.dst": b"a\ncaf\xe9\n"}, r"x\.dst, line 2: .*UTF-8"),
         ({"x.src": "a\n", "x.dst": "a\n", "x.tgt": "b\n"}, r"x\.dst and x\.tgt"),
         ({"x.txt": "IN: a OUT: b\nIN: c\n"}, r"x\.txt, line 2: 'IN: c'"),
@@ -85,7 +85,10 @@ def test_a_fault_names_its_file_and_line(tmp_path, files, message):
         read(tmp_path / next(iter(files)))
 
 
-def test_two_candidates_for_a_split_are_not_guessed_between(tmp_path):
-    write(tmp_path, {"val.csv": "", "dev.jsonl": ""})
-    with pytest.raises(InputError, match=r"val\.csv and dev\.jsonl.*task\.val"):
-        find_split(tmp_path, "val")
+def test_blank_lines_after_the_last_text_are_no_pairs(tmp_path):
+    write(tmp_path, {"train.src": "a\n\nb\n\n", "train.dst": "0\n\n\n\n \n\n"})
+    assert list(read_pairs(tmp_path / "train.src", need_targets=True)) == [
+        (1, "a", "0"),
+        (2, "", ""),
+        (3, "b", ""),
+    ]

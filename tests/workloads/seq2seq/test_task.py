@@ -4,15 +4,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from click.testing import CliRunner
 
 import hogwild
 from hogwild import InputError
-from hogwild.cli.main import hogwild as commands
 from hogwild.workloads.seq2seq import generated
 from hogwild.workloads.seq2seq.task import Seq2Seq
+from tests.workloads.commands import command
 
-PAIRS = [("a b c", "c b a"), ("b", "b"), ("c a", "a c"), ("a a b c", "c b a a"), ("", "")]
+PAIRS = [("a b c", "c b a"), ("b", "b"), ("c a", "a c"), ("", ""), ("a a b c", "c b a a")]
 SMALL = {"embed": 16, "hidden": 32, "dropout": 0.0}
 
 
@@ -39,11 +38,6 @@ def fit(task, run_dir, **settings):
     return hogwild.fit(task, workers=0, run_dir=run_dir, log={"quiet": True}, **settings)
 
 
-def command(*arguments):
-    done = CliRunner().invoke(commands, list(map(str, arguments)), catch_exceptions=False)
-    assert done.exit_code == 0, done.output
-
-
 def test_names_that_the_vocabulary_lacks_are_copied_by_two_ranks_and_by_predict(tmp_path):
     run, new = tmp_path / "run", tmp_path / "new.txt"
     command("launch", "--task", "seq2seq", "--workers", 2, "--run-dir", run)
@@ -52,7 +46,7 @@ def test_names_that_the_vocabulary_lacks_are_copied_by_two_ranks_and_by_predict(
     assert scores["exact_match"] > 0.8
 
     new.write_text("Ångström has filed a lawsuit against <unk> on friday .\n\n")
-    options = ["--set", f"task.test={new}", "--set", "task.eval_split=test", "--out", tmp_path / "out.jsonl"]
+    options = ["--set", f"task.eval_data={new}", "--out", tmp_path / "out.jsonl"]
     command("predict", run, *options)
     rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert [row["line"] for row in rows] == [1, 2]
@@ -70,17 +64,14 @@ def test_no_generated_headline_can_be_written_without_copying():
 @pytest.mark.parametrize("learner", ["pointer", "lstm", "lstm_attention", "cnn", "transformer"])
 def test_each_learner_learns_and_decodes_a_few_pairs(data, tmp_path, learner):
     rules = {"metric": "exact_match", "mode": "max", "every_epochs": 0}
-    result = fit(
-        Seq2Seq(data=data, learner=learner, **SMALL), tmp_path / "run", epochs=80, lr=0.01, eval=rules
-    )
-    assert (
-        result.eval["exact_match"] == result.eval["rouge1"] + 1 / len(PAIRS) == 1
-    )  # Empty text has no ROUGE.
+    result = fit(Seq2Seq(data=data, model=learner, **SMALL), tmp_path / "run", epochs=80, lr=0.01, eval=rules)
+    assert result.eval["exact_match"] == 1
+    assert result.eval["rouge1"] == 1 - 1 / len(PAIRS)  # Empty text has no ROUGE.
 
 
 @pytest.mark.parametrize("loss_per", ["token", "sentence"])
 def test_the_loss_counts_real_tokens_and_evaluation_weighs_them_alike(data, loss_per):
-    task = prepared(data=data, learner="transformer", loss_per=loss_per)
+    task = prepared(data=data, model="transformer", loss_per=loss_per)
     model, corpus = task.build_model(), task.train_data()
     torch.nn.init.zeros_(model.words.weight)  # Each of 8 outputs is as likely; the pairs have 15 tokens.
     output, count = task.step(model, corpus.__getitems__(range(5))), {"token": 15, "sentence": 5}[loss_per]
@@ -103,7 +94,7 @@ def test_the_vocabulary_stays_with_the_run_and_with_its_weights(data, tmp_path):
 
 def test_a_stored_vocabulary_of_format_1_loads_and_others_are_refused(data):
     task, stored = (
-        Seq2Seq(data=data, learner="lstm"),
+        Seq2Seq(data=data, model="lstm"),
         b'{"format": 1, "source": ["a"], "target": ["\\u00e9"]}',
     )
     task.context.artifacts["vocab.json"] = stored
@@ -116,13 +107,14 @@ def test_a_stored_vocabulary_of_format_1_loads_and_others_are_refused(data):
             task.prepare()
 
 
-def test_val_share_holds_out_pairs_and_their_words(tmp_path):
+def test_a_holdout_takes_pairs_and_their_words(tmp_path):
     write_pairs(tmp_path, "train", [(f"w{n}", f"w{n}") for n in range(20)])
-    task = prepared(data=tmp_path, val_share=0.25)
+    task = prepared(data=tmp_path, holdout=0.25)
     train, val = (set(corpus.text.lines.tolist()) for corpus in (task.train_data(), task.val_data()))
     assert (len(val), train | val, train & val) == (5, set(range(1, 21)), set())
     assert set(task.vocabulary.source) == {f"w{line - 1}" for line in train}
     assert task.defaults["eval.patience"] == 5
+    assert set(prepared(data=tmp_path, holdout=0.25, data_seed=1).val_data().text.lines.tolist()) != val
 
 
 def test_blank_targets_as_in_finds_folders_are_not_scored(data):
@@ -131,8 +123,15 @@ def test_blank_targets_as_in_finds_folders_are_not_scored(data):
     task = prepared(data=data, **SMALL)
     assert task.val_data() is None and "eval.patience" not in task.defaults
     task = prepared(data=data, eval_split="test", **SMALL)
-    with pytest.raises(InputError, match="no targets to score"):
-        task.evaluate(task.build_model(), [task.val_data()[0]])
+    for use in [task.train_data, lambda: task.evaluate(task.build_model(), [task.val_data()[0]])]:
+        with pytest.raises(InputError, match=r"test\.src has no targets to score"):
+            use()
+
+
+def test_a_val_split_that_is_asked_for_must_be_there(data):
+    with pytest.raises(InputError, match="no val split"):
+        prepared(data=data / "train.src", eval_split="val").train_data()
+    assert len(prepared(data=data / "train.src", eval_data=data / "val.src").val_data()) == len(PAIRS)
 
 
 def test_lowercase_characters(tmp_path):
@@ -145,14 +144,14 @@ def test_lowercase_characters(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"learner": "cnn", "copy": True}, "'cnn' has no task.copy"),
+        ({"model": "cnn", "copy": True}, "'cnn' has no task.copy"),
         ({"heads": 2}, "'pointer' has no task.heads"),
-        ({"learner": "transformer", "embed": 12}, "multiple of task.heads"),
-        ({"learner": "cnn", "max_length": 1024}, "task.max_length"),
-        ({"learner": "gru"}, "task.learner = 'gru'"),
+        ({"model": "transformer", "embed": 12}, "multiple of task.heads"),
+        ({"model": "cnn", "max_length": 1024}, "task.max_length"),
+        ({"model": "gru"}, "task.model = 'gru'"),
         ({"beam": 0}, "task.beam = 0"),
         ({"dropout": 1.0}, "task.dropout = 1.0"),
-        ({"val_share": 0.1}, "no val split"),
+        ({"holdout": 0.1}, "validation split of its own"),
         ({"eval_split": "test"}, "no test split"),
         ({"data": "nowhere"}, "does not exist"),
         ({"data": Path(__file__).parent}, "has no train.article.txt"),
@@ -168,6 +167,6 @@ def test_bad_options_are_refused(data, options, message):
 def test_a_sequence_beyond_the_cnns_positions_names_its_line(data):
     write_pairs(data, "train", [("a", "a"), ("a " * 1024, "a")])
     with pytest.raises(InputError, match=r"train\.src, line 2: the source has 1024 tokens"):
-        prepared(data=data, learner="cnn").train_data()
-    task = prepared(data=data, learner="cnn", max_source=1023, **SMALL)
+        prepared(data=data, model="cnn").train_data()
+    task = prepared(data=data, model="cnn", max_source=1023, **SMALL)
     assert task.step(task.build_model(), task.train_data()[1])["loss"].isfinite()

@@ -99,6 +99,37 @@ def test_tables_cover_every_split_and_history_keeps_the_latest_events(tmp_path):
     assert task.train_data()[0][0][1].tolist() == [[2, 3, 4]]
 
 
+@pytest.mark.parametrize(("trained", "scored", "history"), [(3, 3, None), (3, 5, None), (5, 4, 2)])
+def test_the_model_sees_the_same_positions_whatever_length_a_file_has(tmp_path, trained, scored, history):
+    """The first feature is the position in time. The second is the user's own, and counts up to 0."""
+    for split, times in {"train": trained, "val": scored}.items():
+        features = np.stack([np.arange(times) / times, np.arange(times) - times + 1])
+        ids = arrays()["X_cat"][..., -times:]
+        np.savez(tmp_path / f"{split}.npz", **arrays(X_cat=ids, X_int=features[:, None].repeat(20, axis=1)))
+    task = prepared(data=tmp_path, history=history)
+    for data in (task.train_data(), task.val_data()):
+        np.testing.assert_allclose(data[0][1][0].T, [[0, 1 / 3, 2 / 3], [-2, -1, 0]], atol=1e-6)
+
+
+def test_a_validation_file_with_trained_users_is_warned_of_and_takes_the_place_of_a_holdout(tmp_path, caplog):
+    np.savez(tmp_path / "train.npz", **arrays(10))
+    np.savez(tmp_path / "val.npz", **arrays(20))
+    for options in [{"data": tmp_path}, {"data": tmp_path / "train.npz", "eval_data": tmp_path / "val.npz"}]:
+        task = prepared(**options)
+        assert (len(task.train_data()), len(task.val_data())) == (10, 20)
+    assert "50% of the samples" in caplog.text
+
+
+def test_options_that_are_given_beat_what_an_earlier_run_kept(tmp_path):
+    np.savez(tmp_path / "train.npz", **arrays())
+    kept = prepared(data=tmp_path, history=3).context.artifacts
+    for options, expected in [({}, (3, [10, 5, 5])), ({"history": 2, "rows": ROWS}, (2, ROWS))]:
+        task = Tbsm(data=tmp_path, **options)
+        task.context.artifacts = dict(kept)
+        task.prepare()
+        assert (task.history, task.rows) == expected
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -137,6 +168,7 @@ def test_an_npz_that_is_cut_short_anywhere_is_refused(tmp_path):
     [
         ({"inner": "dot", "heads": 2}, "has one head"),
         ({"model": "rnn", "tsl_seq": True}, "has no use for"),
+        ({"layers": 2}, "task.layers is for"),
         ({"model": "gru"}, "task.model = 'gru'"),
         ({"rows": [1, 2]}, r"task.rows = \[1, 2\]"),
         ({"tsl_seq": True, "heads": 5}, "cannot share 4 events"),

@@ -1,18 +1,16 @@
 import csv
 import json
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 import hogwild
-from hogwild.config import read_file, resolve
+from hogwild.workloads.tbsm import splits
 from hogwild.workloads.tbsm.metrics import auc
 from hogwild.workloads.tbsm.task import Tbsm
 from tests.workloads.commands import command
-
-PRESETS = sorted((Path(__file__).parents[3] / "configs").glob("tbsm*.toml"))
 
 
 def prepare(folder, seed=0):
@@ -83,6 +81,15 @@ def test_ids_of_another_prepared_folder_are_refused(run, tmp_path, option):
         command("eval", run.run_dir, "--set", f"task.{option.format(other)}")
 
 
+def test_generated_events_have_a_numbering_too(monkeypatch):
+    monkeypatch.setattr(splits, "generate", partial(splits.generate, users=50))
+    first, other = Tbsm(rows=[9999] * 3), Tbsm(data_seed=1)
+    first.prepare()
+    other.context.artifacts = first.context.artifacts
+    with pytest.raises(hogwild.InputError, match="other training events"):
+        other.prepare()
+
+
 def test_user_dropout_trains_the_unknown_user_and_spares_evaluation(run):
     task = Tbsm(data=run.run_dir.parent / "data", user_dropout=0.5)
     task.prepare()
@@ -90,10 +97,3 @@ def test_user_dropout_trains_the_unknown_user_and_spares_evaluation(run):
     task.step(model, batch)["loss"].backward()
     assert batch[0][0].all() and 60 < (model.dlrm.emb_l[0].weight.grad._indices() == 0).sum() < 140
     assert torch.equal(task.step(model.eval(), batch)["loss"], task.step(model, batch)["loss"])
-
-
-@pytest.mark.parametrize("preset", PRESETS, ids=lambda path: path.stem)
-def test_a_preset_is_valid(preset):
-    options = dict(resolve(Tbsm.defaults, read_file(preset)).task)
-    assert options.pop("name") == "tbsm"
-    Tbsm(**options)

@@ -2,20 +2,16 @@ import csv
 import json
 import math
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import hogwild
-from hogwild.config import read_file, resolve
 from hogwild.workloads.vcr.model import Block
 from hogwild.workloads.vcr.task import Vcr
 from tests.workloads.commands import command
 from tests.workloads.vcr.files import record, write, write_data
-
-PRESETS = sorted((Path(__file__).parents[3] / "configs").glob("vcr*.toml"))
 
 
 def fit(task, run_dir, **settings):
@@ -44,19 +40,8 @@ def predictions(run_dir, *flags):
 
 
 def test_two_ranks_learn_the_generated_scenes_from_their_regions(tmp_path):
-    command(
-        "launch",
-        "--task",
-        "vcr",
-        "--workers",
-        2,
-        "--set",
-        "task.layers=1",
-        "--epochs",
-        2,
-        "--run-dir",
-        tmp_path,
-    )
+    flags = ["--workers", 2, "--epochs", 2, "--set", "task.layers=1"]
+    command("launch", "--task", "vcr", *flags, "--run-dir", tmp_path)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["eval"]["q_ar"] > 0.5
     assert summary["cache"]["loads"] == 700
@@ -173,6 +158,8 @@ def test_a_pretrained_encoder_is_the_start_and_learns_at_its_own_rate(tmp_path):
         changes[scale] = {piece for piece, has in zip(pieces, moved, strict=True) if has}
     assert changes == {0.0: set(), 0.5: set(pieces) - {"[PAD]", "[MASK]", "unused"}}
     assert json.loads(command("eval", result.run_dir)) == pytest.approx(result.eval, abs=1e-5)
+    plain = fit(Vcr(**options | {"encoder": None}), tmp_path / "plain", epochs=1, init=result.run_dir)
+    assert "holding" in json.loads((plain.run_dir / "artifacts/vcr.json").read_text())["words"]
     with pytest.raises(hogwild.InputError, match=r"Cannot load task\.encoder"):
         Vcr(**options | {"encoder": str(tmp_path / "features")}).prepare()
 
@@ -189,10 +176,3 @@ def test_a_pretrained_encoder_is_the_start_and_learns_at_its_own_rate(tmp_path):
 def test_options_that_do_not_fit_are_refused(options, message):
     with pytest.raises(hogwild.InputError, match=message):
         Vcr(**options)
-
-
-@pytest.mark.parametrize("preset", PRESETS, ids=lambda path: path.stem)
-def test_a_preset_is_valid(preset):
-    options = dict(resolve(Vcr.defaults, read_file(preset)).task)
-    assert options.pop("name") == "vcr"
-    Vcr(**options)

@@ -1,4 +1,4 @@
-"""The models, by the name that `task.learner` gives them."""
+"""The models, by the name that `task.model` gives them."""
 
 from hogwild.workloads.seq2seq.learners.base import Learner
 from hogwild.workloads.seq2seq.learners.cnn import GatedConvolution

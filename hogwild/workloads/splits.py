@@ -1,0 +1,55 @@
+"""Splits of the data: finding their files in a folder, and holding out a share where there is none."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+import hogwild
+from hogwild.readers.splits import SPLIT_NAMES
+from hogwild.workloads import artifacts
+
+DEFAULT_HOLDOUT = 0.1
+
+logger = logging.getLogger(__name__)
+
+
+def find_split(folder: Path, split: str, endings: Iterable[str]) -> Path | None:
+    """The file that is named for the split, in any letter case, gzipped or not."""
+    names = {stem + ending for ending in endings for stem in SPLIT_NAMES[split]}
+    try:
+        found = [path for path in folder.iterdir() if path.name.lower().removesuffix(".gz") in names]
+    except OSError as error:
+        raise hogwild.InputError(f"Cannot list {folder}: {error.strerror}.") from None
+    return only_file(split, found)
+
+
+def only_file(split: str, paths: Iterable[Path]) -> Path | None:
+    found = sorted(paths)
+    if len(found) > 1:
+        raise hogwild.InputError(
+            f"{found[0]} and {found[1].name} may both be the {split} split. Move one away, or name the "
+            "files in task.data and task.eval_data."
+        )
+    return found[0] if found else None
+
+
+def hold_out_groups(groups: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """Whether each sample is in a seeded share of the groups. Of two groups or more, each side gets one."""
+    distinct = np.random.default_rng(seed).permutation(np.unique(groups))
+    return np.isin(groups, distinct[: min(len(distinct) - 1, max(1, round(share * len(distinct))))])
+
+
+def note_holdout(task: hogwild.Task, samples: int, share: float, seed: int) -> None:
+    """A held-out share is drawn anew each time, and is the run's own only if it is drawn from the same.
+    A share of 0 is noted too, since all of a later one was then trained on."""
+    drawn = {"samples": samples, "share": share, "seed": seed}
+    first = artifacts.recall(task, "holdout.json").get("drawn", drawn)
+    if share and first != drawn:
+        logger.warning(
+            "The weights were trained with another hold-out (%s; now %s). If this is the same data, "
+            "the held-out split includes samples that were trained on, and its scores are too good.",
+            *(", ".join(f"{key} {value}" for key, value in each.items()) for each in (first, drawn)),
+        )
+    artifacts.keep(task, "holdout.json", drawn=drawn)
