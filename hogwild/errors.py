@@ -1,7 +1,10 @@
 """The two ways a run can go wrong, and the help that their messages give."""
 
 import difflib
+import shlex
+import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -21,10 +24,23 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
 
 
+def requirements(extra: str | None = None) -> list[str]:
+    """What setup.cfg lists for an extra, or for hogwild itself."""
+    from importlib.metadata import requires
+
+    wanted = f'extra == "{extra}"' if extra else ""
+    listed = (line.partition(";") for line in requires("hogwild") or ())
+    return [package.strip() for package, _, marker in listed if marker.strip() == wanted]
+
+
 def missing_extra(feature: str, extra: str) -> InputError:
-    return InputError(
-        f"{feature} needs the '{extra}' extra. In hogwild's source folder, run: pip install '.[{extra}]'"
-    )
+    """It names the extra's own packages, since no index has hogwild."""
+    try:
+        packages = requirements(extra)
+    except ImportError:  # Run from its source folder, without being installed.
+        packages = [f"{Path(__file__).parents[1]}[{extra}]"]
+    command = shlex.join([sys.executable, "-m", "pip", "install", *packages])
+    return InputError(f"{feature} needs the '{extra}' extra. Run: {command}")
 
 
 def format_bytes(size_bytes: float) -> str:

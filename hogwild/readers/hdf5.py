@@ -23,7 +23,9 @@ def open_hdf5(path: Path) -> Iterator[Any]:
     try:
         with h5py.File(path, "r", locking=False) as file:  # Locking fails on NFS.
             yield file
-    except (OSError, RuntimeError) as error:
+    except InputError:
+        raise
+    except (OSError, RuntimeError, KeyError, TypeError, ValueError) as error:  # h5py raises each for damage.
         raise InputError(f"Cannot read {path} as HDF5: {error}. Copy or build it again.") from None
 
 
@@ -55,13 +57,13 @@ class Hdf5Array:
 
 
 def list_arrays(path: Path) -> dict[str, Hdf5Array]:
-    """Every dataset that has rows, by its path in the file."""
+    """Every dataset that has rows and a name in UTF-8, by its path in the file."""
     import h5py
 
     arrays = {}
 
-    def visit(key: str, item: Any) -> None:
-        if isinstance(item, h5py.Dataset) and item.shape:
+    def visit(key: str | bytes, item: Any) -> None:
+        if isinstance(key, str) and isinstance(item, h5py.Dataset) and item.shape:
             row_bytes = max(1, item.nbytes // max(1, len(item)))
             slab_rows = item.chunks[0] if item.chunks else max(1, _SLAB_BYTES // row_bytes)
             arrays[key] = Hdf5Array(path.absolute(), key, item.shape, item.dtype, slab_rows)

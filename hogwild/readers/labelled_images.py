@@ -116,7 +116,7 @@ class FilePixels:
         self.shape = (3, *size)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        block = np.empty((len(rows), *self.shape), self.dtype)
+        block: np.ndarray = np.empty((len(rows), *self.shape), self.dtype)
 
         def fill(places: np.ndarray) -> None:
             for place in places:

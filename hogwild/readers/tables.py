@@ -10,7 +10,7 @@ import csv
 import logging
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -195,7 +195,7 @@ class _Candidate(NamedTuple):
 
     required: int
     named: int
-    index: int
+    place: int
     separator: str
     cells: list[str]
 
@@ -221,7 +221,7 @@ def _find_header(wanted: _Wanted, head: list[Line]) -> _Layout | None:
     )
     if not likely:
         return None
-    *_, index, separator, header = max(likely, key=lambda c: (c.required, c.named, -c.index, len(c.cells)))
+    *_, index, separator, header = max(likely, key=lambda c: (c.required, c.named, -c.place, len(c.cells)))
     line, width = head[index][0], len(header)
     indices = wanted.locate(line, header) | _by_place(wanted, wanted.places, line, width)
     for above in head[:index]:
@@ -296,15 +296,16 @@ def _separated_rows(wanted: _Wanted, layout: _Layout, lines: Iterator[Line]) -> 
 def _records(path: FilePath, layout: _Layout, lines: Iterator[Line]) -> Iterator[tuple[int, list[str]]]:
     separator = layout.separator
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))  # There is no limit per reader.
-    ahead: list[Line] = []
+    ahead: deque[Line] = deque()
+    warned = False
 
     def continuation() -> Iterator[str]:
         size = 0
-        while size <= MAX_LINE_CHARS and (later := ahead.pop() if ahead else next(lines, None)):
+        while size <= MAX_LINE_CHARS and (later := ahead.popleft() if ahead else next(lines, None)):
             size += len(later[1]) + 1
             yield later[1] + "\n"
 
-    while current := ahead.pop() if ahead else next(lines, None):
+    while current := ahead.popleft() if ahead else next(lines, None):
         line, text = current
         if '"' not in text or len(separator) > 1:
             yield line, text.split(None if separator == " " else separator)
@@ -312,10 +313,18 @@ def _records(path: FilePath, layout: _Layout, lines: Iterator[Line]) -> Iterator
         if separator == "\t" and text.count("\t") == layout.width - 1:
             # Spreadsheets quote the cells of a TSV file, and other programs do not. A quote that is left
             # open, or has text after it, is part of the text unless the next line is too short to be a row.
-            ahead.extend(islice(lines, 1))
-            continued = ahead and ahead[0][1].strip() and ahead[0][1].count("\t") < layout.width - 1
-            if not continued:
+            for later in islice(lines, _HEAD_LINES):  # A cell may have blank lines between its paragraphs.
+                ahead.append(later)
+                if later[1].strip():
+                    break
+            following = ahead[-1][1] if ahead else ""
+            if not following.strip() or following.count("\t") >= layout.width - 1:
                 cells = _split(text, separator)
+                if not warned and any(
+                    cell.startswith('"') and cell.count('"') % 2 for cell in text.split("\t")
+                ):
+                    warned = True
+                    logger.warning("%s, line %d: reading a quote that is not closed as text.", path, line)
                 yield line, cells if len(cells) == layout.width else text.split(separator)
                 continue
         try:

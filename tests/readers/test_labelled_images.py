@@ -141,6 +141,21 @@ def test_a_file_that_is_cut_short_or_of_another_kind(tmp_path):
             read_splits(path)
 
 
+def test_damage_inside_an_hdf5_file_is_named(tmp_path):
+    path = save(tmp_path / "a.h5", {"x": X, "y": Y})
+    with h5py.File(path) as file:
+        start = h5py.h5o.get_info(file["x"].id).addr
+    whole, refused = path.read_bytes(), 0
+    for place in range(start, start + 32):  # The header of the dataset, up to its shape.
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :])
+        try:
+            read_splits(path)
+        except InputError as error:
+            refused += 1
+            assert "a.h5" in str(error)
+    assert refused
+
+
 def write_images(root, names):
     for shade, name in enumerate(names):
         (root / name).parent.mkdir(parents=True, exist_ok=True)

@@ -72,10 +72,16 @@ def test_a_row_that_holds_a_columns_name_is_no_header(read):
     assert read(content, positions={2: {"user": 1, "item": 2}}) == rows
 
 
-def test_bare_quotes_in_tsv_do_not_swallow_rows(read):
+def test_bare_quotes_in_tsv_do_not_swallow_rows(read, caplog):
     rows = read('user\titem\n"1\ta\n2"\t"b" c\n3\t"d ""e"""\n4\t"f\ng"\n"5\th"\n')
     cells = [['"1', "a"], ['2"', '"b" c'], ["3", 'd "e"'], ["4", "f\ng"], ['"5', 'h"']]
     assert [values[:2] for _, values in rows] == cells
+    assert caplog.text.count("a quote that is not closed") == 1
+
+
+def test_a_quoted_cell_of_a_tsv_file_may_have_paragraphs(read):
+    rows = read('user\titem\n1\t"a\n\n\nb"\n2\t"c\n\n3\td\n')
+    assert [(line, values[1]) for line, values in rows] == [(2, "a\n\n\nb"), (6, '"c'), (8, "d")]
 
 
 def test_json_keeps_lists(read):
