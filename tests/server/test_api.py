@@ -174,6 +174,9 @@ def test_prometheus_has_the_queue_the_machine_and_each_running_job(lab):
         1200
     ]
     assert values("process_open_fds")
+    page = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    served = set(re.findall(r"^# TYPE (hogwild_\w+)", text, re.MULTILINE))
+    assert served == set(re.findall(r"`(hogwild_\w+)`", page))
 
 
 def test_listening_beyond_loopback_needs_tls_or_a_flag(new_lab):
