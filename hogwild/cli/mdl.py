@@ -68,7 +68,7 @@ def mdl(check: bool, **flags: Any) -> None:
 
     with Children() as children, messages(quiet=True):
         if not check and (settings.get("workers") != 0 or table.get("mdl.ranks_per_block", 1) > 1):
-            children.fork_server()  # It imports torch while this process does.
+            children.fork_server_from_self()
         _run(settings, children, check)
 
 

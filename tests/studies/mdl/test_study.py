@@ -15,7 +15,7 @@ from hogwild.cli.finished import predict
 from hogwild.cli.mdl import mdl
 from hogwild.runs.live import hold
 from hogwild.studies.mdl.find import write_tasks
-from tests.launching import command
+from tests.launching import command, kept_children
 
 LEARNERS = Path(__file__).with_name("learners.py")
 CONFIGS = Path(__file__).parents[3] / "configs"
@@ -29,6 +29,11 @@ def task(name):
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "study"
+
+
+@pytest.fixture(autouse=True)
+def one_fork_server(monkeypatch):
+    monkeypatch.setattr("hogwild.cli.mdl.Children", kept_children)
 
 
 def invoke(folder, *arguments):

@@ -1,5 +1,6 @@
 import json
 from collections import defaultdict
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import hogwild
 from hogwild.workloads.eqa import world
 from hogwild.workloads.eqa.task import Eqa
+from tests.launching import kept_children
 from tests.workloads.commands import command
 
 HOUSES = 120
@@ -23,7 +25,8 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(scope="module")
 def seeing(tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("seeing") / "run"
-    return hogwild.fit(Eqa(houses=HOUSES, num_frames=1), workers=2, run_dir=run_dir, **SETTINGS)
+    with patch("hogwild.launch.fit.Children", kept_children):
+        return hogwild.fit(Eqa(houses=HOUSES, num_frames=1), workers=2, run_dir=run_dir, **SETTINGS)
 
 
 def test_the_world_is_seeded_and_split_by_house():
