@@ -30,7 +30,7 @@ def test_rotation_serves_each_sample_once_within_the_budget(tmp_path):
 
 
 def test_what_fits_is_loaded_once_for_ranks_and_evaluator(tmp_path):
-    _, loads = train(tmp_path, 2.3, workers=3, eval={"every_epochs": 1})
+    _, loads = train(tmp_path, 2.3, workers=3, eval={"every_epochs": 1}, cache={"size_mb": 2.3, "loaders": 3})
     assert loads == dict.fromkeys(range(22), 1)
 
 

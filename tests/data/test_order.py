@@ -15,6 +15,7 @@ from hogwild.data.fetch import fetcher
 from hogwild.data.plan import Plan
 from hogwild.data.shuffle import permuted
 from hogwild.data.sources import GroupedByLength
+from tests.tasks import Streamed
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 
@@ -59,6 +60,13 @@ def test_grouping_by_length_keeps_every_sample():
     assert np.median([np.ptp(data.lengths[batch]) for batch in batches]) < 5
 
 
+def test_without_sharding_each_rank_takes_all_of_its_iterable_data(tmp_path):
+    result = hogwild.fit(
+        Streamed(20, val=False), workers=2, epochs=1, run_dir=tmp_path, data={"shard": False}
+    )
+    assert (result.samples, result.steps) == (40, 6)
+
+
 class Batched(torch.utils.data.Dataset):
     def __len__(self):
         return 6
@@ -72,6 +80,7 @@ class Batched(torch.utils.data.Dataset):
     [
         TensorDataset(torch.arange(12).reshape(6, 2), torch.arange(6.0)),
         Subset(Subset(TensorDataset(torch.arange(9)), [8, 7, 6, 5, 4, 3, -1]), [6, 0, 1, 2, 3, 4]),
+        TensorDataset(torch.arange(12).reshape(2, 6).T, torch.ones(6).bfloat16(), torch.arange(6) > 2),
         torch.arange(6),
         np.arange(12.0).reshape(6, 2),
         [(index, {"half": index / 2}) for index in range(6)],

@@ -18,7 +18,7 @@ OPTIMIZERS = [
     ("Adagrad", {}),
     ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5}),
     ("RMSprop", {}),
-    ("RMSprop", {"momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+    ("RMSprop", {"momentum": 0.5, "alpha": 0.8, "centered": True, "weight_decay": 0.1}),
     ("Adamax", {"weight_decay": 0.1}),
 ]
 PLACES = [
@@ -166,6 +166,20 @@ def test_local_steps_at_one_rank_are_plain_steps(place, tmp_path):
     expected = plain(task, lambda model: [torch.optim.Adam(model.parameters(), 0.01)], clip=0.1)
     settings = place | {"sync": {"local_steps": 3}, "optim": {"clip_norm": 0.1}}
     check(task, expected, tmp_path, tolerance=1e-5, **settings)
+
+
+@pytest.mark.parametrize("place", PLACES[1:])
+def test_a_compiled_model_with_sparse_tables(place, tmp_path):
+    def backend(graph, inputs):  # In place of the slow compiler, after the same tracing.
+        graphs.append(graph)
+        return graph.forward
+
+    graphs, task = [], Words(lambda: nn.Sequential(Tables(), nn.Linear(12, 12)))
+    expected = plain(task, lambda model: [torch.optim.SGD(model.parameters(), 0.01)])
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=backend):
+        check(task, expected, tmp_path, optimizer="sgd", compute={"compile": True}, **place)
+    assert graphs
 
 
 @pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "adagrad", "rmsprop"])

@@ -11,6 +11,7 @@ from hogwild.optim.schedule import factor, with_horizon
         ({}, {0: 1, 99: 1}),
         ({"warmup_steps": 4}, {0: 0.25, 3: 1, 50: 1}),
         ({"kind": "step", "gamma": 0.5}, {9: 1, 10: 0.5, 25: 0.25}),
+        ({"kind": "step", "gamma": 0.5, "step_size": 3}, {2: 1, 3: 0.5, 6: 0.25}),
         ({"kind": "linear"}, {0: 1, 50: 0.5, 100: 0, 500: 0}),
         ({"kind": "linear", "hold": 0.5, "final_scale": 0.2}, {50: 1, 75: 0.6, 100: 0.2}),
         ({"kind": "cosine", "warmup_steps": 10}, {10: 1, 40: 0.75, 55: 0.5, 100: 0}),
