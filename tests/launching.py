@@ -2,16 +2,23 @@
 
 import json
 import os
+import runpy
 import secrets
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
+import pytest
 import torch
 
+from hogwild.cli.main import main
+from hogwild.launch.children import FORK_SERVER, Children
+from hogwild.runs.importer import _Importer
 from hogwild.runs.live import read_status
 
 ROOT = Path(__file__).parents[1]
@@ -38,6 +45,43 @@ def messages(run_dir, event):
 def assert_same_weights(first, second):
     assert first.keys() == second.keys()
     assert [key for key in first if not torch.equal(first[key], second[key])] == []
+
+
+class KeptChildren(Children):
+    """Its fork server outlives each run. The server's lifeline ends it with this process."""
+
+    def close(self):
+        self.end([child for child in self.living if child.role != FORK_SERVER])
+
+
+kept_children = cache(KeptChildren)
+
+
+@pytest.fixture
+def warm(monkeypatch):
+    """Runs that start in this process share one fork server, which spares each an import of torch."""
+    for module in ("fit", "spawn", "named"):
+        monkeypatch.setattr(f"hogwild.launch.{module}.Children", kept_children)
+
+
+def run_here(*arguments):
+    """A `hogwild` command's exit status. It runs in this process, which then forgets the task's modules."""
+    with (
+        patch.object(sys, "argv", ["hogwild", *map(str, arguments)]),
+        patch.object(sys, "path", list(sys.path)),
+        patch.object(sys, "meta_path", list(sys.meta_path)),
+        pytest.raises(SystemExit) as exit,
+    ):
+        main()
+    for name, module in list(sys.modules.items()):
+        if isinstance(vars(module).get("__loader__") if module else None, _Importer):
+            del sys.modules[name]
+    return exit.value.code
+
+
+def run_script(path):
+    """As `python PATH` would, but in this process."""
+    runpy.run_path(str(path), run_name="__main__")
 
 
 class Command:
@@ -91,11 +135,15 @@ def command(arguments, folder, run_dir=None, environment=()):
     wait_for(lambda: not started.family(), 30)
 
 
-def launcher(folder, task, *arguments, environment=(), **settings):
+def launch_line(folder, task, *arguments, **settings):
     """`hogwild launch` into folder/run. In a setting's name, two underscores stand for a dot."""
     flags = [f"--set={key.replace('__', '.')}={_toml(value)}" for key, value in settings.items()]
-    start = ["-m", "hogwild", "launch", "--task", f"{TASKS}:{task}", "--run-dir", folder / "run"]
-    return command([*start, *arguments, *flags], folder, folder / "run", environment)
+    return ["launch", "--task", f"{TASKS}:{task}", "--run-dir", folder / "run", *arguments, *flags]
+
+
+def launcher(folder, task, *arguments, environment=(), **settings):
+    line = ["-m", "hogwild", *launch_line(folder, task, *arguments, **settings)]
+    return command(line, folder, folder / "run", environment)
 
 
 def _toml(value):

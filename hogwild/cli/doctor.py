@@ -4,6 +4,7 @@ import json
 import mmap
 import os
 import platform
+import re
 import resource
 import shutil
 import subprocess
@@ -16,11 +17,11 @@ from typing import Literal, NamedTuple
 import click
 
 from hogwild import __version__
-from hogwild.errors import InputError, format_bytes
+from hogwild.errors import InputError, format_bytes, requirements
 from hogwild.server import terminal
 
-_REQUIRED = ("torch", "numpy", "numba", "h5py", "pyzmq", "msgpack", "safetensors", "pydantic", "plotly")
-_EXTRAS = {"server": ("fastapi", "uvicorn", "prometheus-client"), "tensorboard": ("tensorboardX",)}
+_SHOWN = ("torch", "numpy", "numba", "h5py", "pyzmq", "safetensors", "pydantic")
+_EXTRAS = ("server", "tensorboard", "huggingface")
 _ASK_TORCH = "import torch; print(torch.version.cuda or '', torch.cuda.device_count(), sep=',')"
 
 
@@ -31,19 +32,27 @@ class Finding(NamedTuple):
 
 
 def _versions() -> Iterator[Finding]:
-    from importlib.metadata import PackageNotFoundError, version
-
-    found = {}
-    for name in (*_REQUIRED, *(name for names in _EXTRAS.values() for name in names)):
-        with suppress(PackageNotFoundError):
-            found[name] = version(name)
     system = f"{platform.system()} {platform.release()} on {platform.machine()}"
     yield Finding("versions", f"hogwild {__version__}, Python {platform.python_version()}, {system}")
-    yield Finding("versions", ", ".join(f"{name} {found[name]}" for name in _REQUIRED if name in found))
-    if missing := [name for name in _REQUIRED if name not in found]:
+    found = _installed(None)
+    yield Finding("versions", ", ".join(f"{name} {found[name]}" for name in _SHOWN if found[name]))
+    if missing := [name for name, version in found.items() if version is None]:
         yield Finding("versions", f"{', '.join(missing)} missing. Install hogwild again.", "error")
-    extras = (f"{extra} {'yes' if found.keys() >= set(names) else 'no'}" for extra, names in _EXTRAS.items())
+    extras = (f"{extra} {'yes' if all(_installed(extra).values()) else 'no'}" for extra in _EXTRAS)
     yield Finding("extras", ", ".join(extras))
+
+
+def _installed(extra: str | None) -> dict[str, str | None]:
+    """The version of each package that is needed; None for one that is missing."""
+    from importlib.metadata import PackageNotFoundError, version
+
+    found: dict[str, str | None] = dict.fromkeys(
+        re.split(r"[^\w.-]", line)[0] for line in requirements(extra)
+    )
+    for name in found:
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found
 
 
 def _cores() -> Iterator[Finding]:

@@ -41,7 +41,10 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 @contextmanager
 def _reopened(run_dir: Path, which: str, batch_size: int | None, **flags: Any) -> Iterator["Reopened"]:
     from hogwild.launch.display import messages
-    from hogwild.launch.finished import reopen
+    from hogwild.launch.imports import uncollected
+
+    with uncollected():
+        from hogwild.launch.finished import reopen
 
     flags["eval.batch_size"] = batch_size
     given = settings_from(**flags)
@@ -105,6 +108,9 @@ def _write_csv(rows: Iterable[dict[str, Any]], file: TextIO) -> None:
 @which_option
 def export(run_dir: Path, file: Path, which: Literal["last", "best"]) -> None:
     """Write a run's weights as a plain state dict: safetensors if FILE is so named, or else torch's."""
-    from hogwild.runs import weights
+    from hogwild.launch.imports import uncollected
+
+    with uncollected():
+        from hogwild.runs import weights
 
     weights.export(weights.load_state_dict(run_dir, which), file)

@@ -61,15 +61,16 @@ def settings_from(
 
 def run(settings: Mapping[str, Any], *, check: bool = False) -> int:
     """Trains the task that the settings name, and returns the exit status for a run that did not fail."""
-    from hogwild.launch.named import launch_named
+    from hogwild.launch.named import check_named, launch_named
 
     try:
-        result = launch_named(settings, TASKS, DEFAULT_TASK, check=check)
+        if check:
+            check_named(settings, TASKS, DEFAULT_TASK)
+            return 0
+        result = launch_named(settings, TASKS, DEFAULT_TASK)
     except KeyboardInterrupt:
         os._exit(128 + signal.SIGINT)  # At once: an ordinary exit would wait for a checkpoint being written.
-    if result is not None and result.status == "stopped":
-        return 128 + signal.Signals[str(result.stop_reason)]
-    return 0
+    return 128 + signal.Signals[str(result.stop_reason)] if result.status == "stopped" else 0
 
 
 @click.command()

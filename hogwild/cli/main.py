@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from hogwild import __version__
-from hogwild.errors import InputError, RunFailed
+from hogwild.errors import InputError, RunFailed, suggest
 
 COMMANDS = {
     "launch": "hogwild.cli.launch:launch",
@@ -51,7 +51,9 @@ class LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self._table:
-            return None
+            if ctx.resilient_parsing:  # The shell is completing a word.
+                return None
+            ctx.fail(f"No such command {cmd_name!r}. {suggest(cmd_name, self._table)}")
         module, _, name = self._table[cmd_name].partition(":")
         command: click.Command = getattr(import_module(module), name)
         return command

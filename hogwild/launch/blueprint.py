@@ -43,6 +43,7 @@ class Blueprint:
     """Free what the launcher needs no longer once the run is shipped."""
     own_loop: bool = False
     builds_optimizers: bool = False
+    """Ranks will use one of torch's, and so import torch._dynamo, which takes as long as torch does."""
     plan: Plan | None = None
     cache: CacheState | None = None
     artifacts: Mapping[str, bytes] = field(default_factory=dict)

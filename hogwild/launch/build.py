@@ -16,8 +16,8 @@ from hogwild.data.envs import EnvDataset
 from hogwild.data.plan import Plan, turn_order
 from hogwild.data.seeds import derive_seed, seed_everything
 from hogwild.data.streams import Streams, as_streams, is_iterable, lengths_of
-from hogwild.errors import InputError, format_bytes
-from hogwild.launch import memory
+from hogwild.errors import InputError
+from hogwild.launch import advice, memory
 from hogwild.launch.blueprint import PROCESS_BYTES, Blueprint, load_initial, take_snapshot
 from hogwild.launch.shipping import Shipment
 from hogwild.optim.groups import plan_groups
@@ -32,7 +32,6 @@ from hogwild.shared.control import Control
 from hogwild.shared.weights import HALF_TYPES, require_shareable, share, sparse_modules
 from hogwild.task import Context, Task, overrides
 
-_LARGE_TABLE_BYTES = 64 << 20
 UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError, NotImplementedError)
 Planned = list[tuple[Group, dict[str, Tensor]]]
 
@@ -58,6 +57,8 @@ def users_code(what: str) -> Iterator[None]:
 
 
 def begin(task: Task, config: Config, artifacts: Mapping[str, bytes]) -> None:
+    if not isinstance(task.context, Context):
+        raise InputError(f"{type(task).__name__} has a 'context' of its own, which Task needs. Rename yours.")
     task.context = Context(config=config, artifacts=dict(artifacts))
     seed_everything(derive_seed(config.seed, "prepare"))
     with users_code("prepare()"):
@@ -84,6 +85,7 @@ def build_model(task: Task, seed: int) -> nn.Module:
 def prepare(task: Task, config: Config, sources: Sources, artifacts: Mapping[str, bytes]) -> Prepared:
     if not overrides(task, "step"):
         task.step(None, None)  # Says what is missing.
+    advice.on_task(task)
     begin(task, config, artifacts)
     prepared = Prepared(task, sources, load_data(task, "train_data"), load_data(task, "val_data"))
     needs = {"eval.patience": config.eval.patience, "eval.target": config.eval.target}
@@ -123,7 +125,7 @@ def assemble(prepared: Prepared, config: Config, *, initial: str | None) -> Blue
         load_initial(model, initial)
     check_artifacts(task.context.artifacts)
     planned = plan_groups(config, model, task.param_groups(model))
-    _advise(model, planned, config)
+    advice.on_model(model, [group for group, _ in planned], plan, config)
     local_groups: list[Group] = []
     if config.sync.local_steps > 1:
         local_groups, planned = _with_local_steps(model, planned)
@@ -178,27 +180,6 @@ def _order(training: Training) -> list[Any] | None:
     limits = [windows.limit_bytes for windows in training.cache[1].windows.values()] if training.cache else []
     grouping = config.batch_size if config.data.group_by_length else 0
     return [*plan.shape, limits, config.seed, config.data.shuffle, grouping]
-
-
-def _advise(model: nn.Module, planned: Planned, config: Config) -> None:
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and not module.sparse:
-            weight = module.weight
-            users = sum(p is weight for _, p in model.named_parameters(remove_duplicate=False))
-            if weight.requires_grad and weight.nbytes >= _LARGE_TABLE_BYTES and users == 1:
-                log.warning(
-                    "The table %s gets a gradient of its whole %s in every rank at every step. "
-                    "Build it with sparse=True.",
-                    name or "that is the model",
-                    format_bytes(weight.nbytes),
-                )
-    for rule in {group.rule for group, _ in planned if group.stock}:
-        log.warning(
-            "torch.optim.%s takes the slow path: each rank has its own state, which no checkpoint holds.",
-            rule,
-        )
-    if config.sparse != type(config.sparse)() and not sparse_modules(model):
-        log.warning("The [sparse] settings have no effect: the model has no table with sparse=True.")
 
 
 def _with_local_steps(model: nn.Module, planned: Planned) -> tuple[list[Group], Planned]:

@@ -11,12 +11,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any, Self
 
+from hogwild.launch import fork_server, imports
+from hogwild.launch.imports import THREAD_VARIABLES
 from hogwild.rank.channel import Channel, Message
 
 FORK_SERVER = "fork server"
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; from hogwild.launch.fork_server import serve; "
     "serve(int(sys.argv[1]), int(sys.argv[2]))"
@@ -58,7 +60,7 @@ class Children:
         self._selector = selectors.DefaultSelector()
         self._server: Child | None = None
         self._process: subprocess.Popen[bytes] | None = None
-        self._preloads: list[str] = []
+        self._preloads: set[str] = set()
         self._was_subreaper = ctypes.c_int()
 
     def __enter__(self) -> Self:
@@ -72,10 +74,13 @@ class Children:
 
     def __exit__(self, *exception: object) -> None:
         try:
-            self.end(self.living)
+            self.close()
         finally:
-            self._selector.close()
             _libc.prctl(_PR_SET_CHILD_SUBREAPER, self._was_subreaper.value, 0, 0, 0)
+
+    def close(self) -> None:
+        with self._selector:
+            self.end(self.living)
 
     def fork_server(self) -> Child:
         """The fork server, which is started if there is none. Call it before anything slow."""
@@ -97,10 +102,27 @@ class Children:
                 server.channel.send("preload", module=module)
         return self._server
 
+    def fork_server_from_self(self) -> None:
+        """For a command that has run none of the user's code: one import of torch then serves both."""
+        if sys.modules.keys() & {"torch", "numpy"}:  # Their thread pools may have started.
+            self.fork_server()
+            return
+        server, fds = self._connect(FORK_SERVER, 0)
+        listed = (int(name) for name in os.listdir("/proc/self/fd"))
+        others = [fd for fd in listed if fd > 2 and fd not in fds and os.path.lexists(f"/proc/self/fd/{fd}")]
+        try:
+            with imports.uncollected(), imports.environment(dict.fromkeys(THREAD_VARIABLES, "1")):
+                import_module("hogwild.launch.child")
+                self._server, server.pid = server, fork_server.split_off(*fds, others)
+        finally:
+            for fd in fds:
+                os.close(fd)
+        imports.widen_thread_pools()
+
     def preload(self, module: str) -> None:
         """Has the fork server import a module, so that no rank needs to."""
         self.fork_server().channel.send("preload", module=module)
-        self._preloads.append(module)
+        self._preloads.add(module)
 
     def start(self, role: str, index: int, fds: Sequence[int], **order: Any) -> Child:
         server = self.fork_server()
@@ -148,8 +170,7 @@ class Children:
     def _has_ended(self, child: Child) -> bool:
         if child.pid is None:
             return child.hung_up  # The fork server died before it could be born.
-        if child is self._server:
-            assert self._process is not None
+        if child is self._server and self._process is not None:
             child.status = self._process.poll()
             return child.status is not None
         try:

@@ -45,6 +45,10 @@ def format_values(values: Mapping[str, float | None]) -> str:
     )
 
 
+def format_speed(samples_per_s: float) -> str:
+    return f"{samples_per_s:,.0f}" if samples_per_s >= 10 else f"{samples_per_s:.2g}"
+
+
 def _clock(seconds: float) -> str:
     return f"{int(seconds // 3600)}:{int(seconds % 3600 // 60):02}:{int(seconds % 60):02}"
 
@@ -80,7 +84,7 @@ class Progress(ExitStack):
     def _headline(self, result: Result) -> str:
         parts = [f"step {result.steps:,}" + (f" of {self._total:,}" if self._total else "")]
         if result.samples:
-            parts.append(f"{result.samples_per_s:,.0f} samples/s")
+            parts.append(f"{format_speed(result.samples_per_s)} samples/s")
         if self._total and self._first and result.steps > self._first[1]:
             step_s = (result.train_seconds - self._first[0]) / (result.steps - self._first[1])
             parts.append(f"ETA {_clock(step_s * max(0, self._total - result.steps))}")
@@ -102,7 +106,7 @@ class Progress(ExitStack):
                 f"core {','.join(map(str, rank['cores']))}" if rank["gpu"] is None else f"GPU {rank['gpu']}",
                 rank["state"],
                 f"{rank['steps']:,}",
-                f"{last.get('samples_per_s', 0):,.0f}",
+                format_speed(last.get("samples_per_s", 0)),
                 f"{last.get('staleness', 0):.1f}",
                 Text(format_values(last.get("values", {})), no_wrap=True, overflow="ellipsis"),
             )

@@ -66,8 +66,8 @@ def reopen(
         raise InputError(f"The run in {run_dir} was made by spawn(), and has no task. Use hogwild export.")
     home = sources.cwd if os.path.isdir(sources.cwd) else os.getcwd()
     own = flatten(combine(given))
-    if home != os.getcwd():
-        own |= {key: os.path.abspath(v) for key, v in own.items() if isinstance(v, str) and os.path.exists(v)}
+    table = combine(own).get("task", {}) if home != os.getcwd() else {}
+    paths = {key: os.path.abspath(v) for key, v in table.items() if isinstance(v, str) and os.path.exists(v)}
     if "task.name" in own:
         own["task.name"] = task_name(combine(own), tasks, "")
         sources = current_sources(own["task.name"])
@@ -75,7 +75,7 @@ def reopen(
             stored["task"] = {}  # Another class has other options.
     seed = (checkpoint.state.get("probe") or {}).get("seed", stored["seed"])
     with chdir(home):
-        task, config = load_task(combine(stored, {"gpus": None}, own), tasks, "", sources)
+        task, config = load_task(combine(stored, {"gpus": None}, own), tasks, "", sources, paths)
         if config.gpus:
             find_gpus(config.gpus)
             cuda.require_support()

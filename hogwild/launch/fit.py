@@ -29,7 +29,7 @@ def fit(task: Task, **settings: Any) -> Result:
         raise InputError("fit() takes a finished task. Give its options to its constructor.")
     table, sources = describe(task)
     with Children() as children:
-        if settings.get("workers") != 0:
+        if settings.get("workers", task.defaults.get("workers")) != 0:
             children.fork_server()
         from hogwild.data.seeds import random_state_kept  # These load torch, as the fork server does.
         from hogwild.launch import resume, tasks

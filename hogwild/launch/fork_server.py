@@ -1,4 +1,4 @@
-"""A fresh interpreter that imports torch once, and forks the run's processes on demand.
+"""A process that imports torch once, and forks the run's processes on demand.
 
 It never imports the user's code, touches CUDA or starts a thread pool, none of which survives a fork.
 It keeps no state, and its offspring become the launcher's children, so it can die at no cost.
@@ -8,9 +8,32 @@ import gc
 import os
 import signal
 import socket
+import sys
+import traceback
+from collections.abc import Iterable
 from importlib import import_module
 
 from hogwild.launch import imports, lifeline
+
+
+def split_off(channel_fd: int, lifeline_fd: int, others: Iterable[int]) -> int:
+    """Forks a server from this process, and returns its id. `others` are the descriptors that it closes."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+    if pid := os.fork():
+        return pid
+    try:
+        os.setpgid(0, 0)
+        for fd in others:
+            os.close(fd)
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+        serve(channel_fd, lifeline_fd)
+        os._exit(0)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # It must never return into the launcher's code.
 
 
 def serve(channel_fd: int, lifeline_fd: int) -> None:

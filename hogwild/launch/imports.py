@@ -1,9 +1,37 @@
 """Importing torch and numba in less time than they would take."""
 
 import gc
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def widen_thread_pools() -> None:
+    """Gives torch and BLAS their usual threads, in a process that loaded them with one."""
+    import torch
+    from threadpoolctl import threadpool_limits
+
+    from hogwild.launch.placement import allowed_cores, physical_core
+
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    threads = (asked.isdecimal() and int(asked)) or len(set(map(physical_core, allowed_cores())))
+    torch.set_num_threads(threads)
+    threadpool_limits(threads, "blas")
 
 
 @contextmanager

@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from hogwild.data.cache_readers import PrivateReader
 from hogwild.errors import RunFailed
 from hogwild.launch.blueprint import own_device
+from hogwild.launch.imports import environment, without_scipy_blas
 from hogwild.launch.keeper import Request
 from hogwild.launch.placement import allowed_cores
 from hogwild.launch.run import Diverged, Run
@@ -32,18 +34,6 @@ class _TickingSlot(Slot):
         if not self.own[at.PUSHING]:
             self.call_launcher()
         return super().should_stop()
-
-
-@contextmanager
-def _environment(**values: str) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            os.environ.pop(name, None)
-        os.environ.update(before)
 
 
 class Inline(ExitStack):
@@ -76,7 +66,9 @@ class Inline(ExitStack):
         self.callback(torch.set_flush_denormal, torch.tensor(1e-39, dtype=torch.float32).mul(1).item() == 0)
         torch.set_num_threads(config.compute.threads)
         torch.set_flush_denormal(True)
-        self.enter_context(_environment(RANK="0", WORLD_SIZE="1"))
+        self.enter_context(environment({"RANK": "0", "WORLD_SIZE": "1"}))
+        with without_scipy_blas():
+            import_module("hogwild.shared.atomic").load_kernels()
         run.control.ranks_seen = max(1, run.control.ranks_seen)
         device = own_device(config)
         post = Post(_TickingSlot(run.control, 0, self._tick), device, run.run_dir, self.send, inline=True)

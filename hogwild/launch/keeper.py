@@ -118,7 +118,13 @@ class Keeper:
         self._eval_owed = True
 
     def _can_score(self) -> bool:
-        return self._eval_owed and self.request is None and self._unsaved_best is None
+        free = self._eval_owed and self.request is None and self._unsaved_best is None
+        return free and (self._closing or not self._ending())
+
+    def _ending(self) -> bool:
+        """The final evaluation is about to come, and would score the same weights again."""
+        total = self._blueprint.total_steps or at.NEVER
+        return bool(self._control.words[at.STOP]) or self._control.counts().steps >= total
 
     def _can_write(self, now: float) -> bool:
         return self._write is None and now >= self._retry_at

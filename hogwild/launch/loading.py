@@ -76,14 +76,22 @@ def _is_task(kind: object) -> bool:
 
 
 def load_task(
-    settings: Mapping[str, Any], tasks: Mapping[str, str], default: str, sources: Sources | None = None
+    settings: Mapping[str, Any],
+    tasks: Mapping[str, str],
+    default: str,
+    sources: Sources | None = None,
+    paths: Mapping[str, str] | None = None,
 ) -> tuple[Task, Config]:
-    """The task that the settings name, and the config on top of its defaults."""
+    """The task that the settings name, and the config on top of its defaults.
+
+    `paths` replace the options of their names, except those that are a choice among words.
+    """
     settings = combine(settings)
     name = task_name(settings, tasks, default)
     sources = sources or current_sources(name)
     kind = task_class(tasks.get(name, name), sources)
     given = {k: v for k, v in (settings.get("task") or {}).items() if k != "name" and v is not None}
+    given |= {k: path for k, path in (paths or {}).items() if k in given and options.takes(kind, k, path)}
     task = _offered(kind, sources, given) or options.create(kind, given)
     table = {"name": name} | options.defaults(kind) | given
     for key in sources.unrecorded:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -21,15 +22,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def launch_named(
-    settings: Mapping[str, Any], tasks: Mapping[str, str], default: str, *, check: bool = False
-) -> Result | None:
-    if check:
-        check_named(settings, tasks, default)
-        return None
-    with Children() as children, messages(_quiet(settings)):
+def launch_named(settings: Mapping[str, Any], tasks: Mapping[str, str], default: str) -> Result:
+    with Children() as children, ExitStack() as stack:
         if settings.get("workers") != 0:
-            children.fork_server()  # It imports torch while this process does.
+            children.fork_server_from_self()  # First, so that it inherits none of what follows.
+        stack.enter_context(messages(_quiet(settings)))
         with uncollected():
             from hogwild.launch.tasks import train
 

@@ -41,12 +41,8 @@ def create(kind: type[Task], options: Mapping[str, Any]) -> Task:
     for key, parameter in named.items():
         if parameter.default is parameter.empty and key not in options:
             raise InputError(f"{kind.__name__} needs the option {key}. Give it with --set task.{key}=VALUE.")
-    try:
-        hints = typing.get_type_hints(kind.__init__, include_extras=True)
-    except NameError:  # They name something that is imported for type checkers only.
-        hints = {}
     arguments = {
-        key: _converted(key, value, hints.get(key) or _BY_DEFAULT.get(type(usual.get(key)), Any))
+        key: _converted(kind, key, value)
         for key, value in options.items()
         if key not in usual or repr(value) != repr(usual[key])
     }
@@ -58,8 +54,22 @@ def create(kind: type[Task], options: Mapping[str, Any]) -> Task:
         raise InputError(f"{kind.__name__} does not take one of these options: {error}.") from None
 
 
-def _converted(key: str, value: Any, hint: Any) -> Any:
+def takes(kind: type[Task], key: str, value: Any) -> bool:
+    """Whether the option's annotation allows the value."""
+    try:
+        _converted(kind, key, value)
+    except InputError:
+        return False
+    return True
+
+
+def _converted(kind: type[Task], key: str, value: Any) -> Any:
     """JSON's rules turn a list into a tuple and a string into a path, but never "3" into 3."""
+    try:
+        hint = typing.get_type_hints(kind.__init__, include_extras=True).get(key)
+    except NameError:  # They name something that is imported for type checkers only.
+        hint = None
+    hint = hint or _BY_DEFAULT.get(type(defaults(kind).get(key)), Any)
     try:
         return TypeAdapter(hint).validate_json(json.dumps(value, default=str), strict=True)
     except PydanticUserError:  # A class of the user's own.

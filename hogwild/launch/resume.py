@@ -45,6 +45,8 @@ class Earlier:
     def __post_init__(self) -> None:
         self.state = self.checkpoint.state
         """On one host of several, its own part of the checkpoint's."""
+        self._changed: set[str]
+        """The keys in which the new config differs. `require_same` comes first, and finds them."""
 
     def sources(self) -> Sources:
         return Sources.load(self.run_dir / "code")
@@ -65,6 +67,7 @@ class Earlier:
             ):
                 raise InputError(f"allow_change names {key!r}, which is not a key. {suggest(key, known)}")
         changes = self._changes(config, task_defaults)
+        self._changed = set(changes)
         if refused := [key for key in changes if not _covers([*_FREE, *config.allow_change], key)]:
             listed = "".join(f"\n  {key}: {changes[key][0]!r} -> {changes[key][1]!r}" for key in refused)
             flags = " ".join(f"--allow-change {key}" for key in refused)
@@ -79,11 +82,11 @@ class Earlier:
                 "Undo that, or give allow_change=['code']."
             )
 
-    def outcome(self, config: Config) -> Result | None:
+    def outcome(self) -> Result | None:
         """How the run ended, if it has finished and nothing gives it more to do."""
         if self.summary is None or self.summary.status != "finished" or self.damaged:
             return None
-        if any(key in _LIMITS for key in self._changes(config, {})):
+        if self._changed.intersection(_LIMITS):
             return None
         log.info("The run in %s has finished already. Raise its limits to train it further.", self.run_dir)
         return self.summary
@@ -101,7 +104,7 @@ class Earlier:
                 "Undo that, or add --allow-change data, which starts the current epoch again."
             )
         self._load("weights", blueprint.roles.weights.tensors, exactly=True)
-        if any(key in self._changes(config, {}) for key in ("optimizer", "sparse.optimizer")):
+        if self._changed & {"optimizer", "sparse.optimizer"}:
             log.warning("The optimiser is another one, so its state starts afresh.")
         else:
             self._load("optimizer", blueprint.optimizer_state, exactly=False)

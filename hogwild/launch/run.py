@@ -13,14 +13,14 @@ from typing import Any, Protocol
 
 from hogwild.errors import InputError, RunFailed
 from hogwild.launch.blueprint import Blueprint
-from hogwild.launch.display import Progress, format_values
+from hogwild.launch.display import Progress, format_speed, format_values
 from hogwild.launch.keeper import Keeper, Request
 from hogwild.launch.scoreboard import Scoreboard
 from hogwild.launch.signals import StopSignals
 from hogwild.metrics.logs import Record, RecordLog, read_records
 from hogwild.runs import checkpoints, live
 from hogwild.runs.files import strict
-from hogwild.runs.summary import Result
+from hogwild.runs.summary import Result, write_summary
 from hogwild.shared import layout as at
 from hogwild.shared.control import Counts
 
@@ -110,7 +110,7 @@ class Run(ExitStack):
         except KeyboardInterrupt:
             crew.halt()
             with suppress(OSError):
-                self._result(status="stopped", stop_reason="SIGINT", eval={}).write()
+                write_summary(self._result(status="stopped", stop_reason="SIGINT", eval={}))
             raise
         except BaseException as error:
             self._fail(error)
@@ -127,7 +127,8 @@ class Run(ExitStack):
 
     def tick(self) -> None:
         if self.signals.received:
-            after = ", after a checkpoint. Ctrl-C skips that" if self.blueprint.saves else ""
+            again = ". A second Ctrl-C skips that" if self.signals.received == "SIGINT" else ""
+            after = f", after a checkpoint{again}" if self.blueprint.saves else ""
             self.warn_once(f"Stopping for {self.signals.received}{after}.")
             self.control.stop()
         self.keeper.tick()
@@ -184,7 +185,7 @@ class Run(ExitStack):
         state = {"time": time.time(), "pid": os.getpid(), "host": socket.gethostname()}
         state |= {"workers": self._crew.workers, "total_steps": self.total_steps}
         try:
-            result.write()
+            write_summary(result)
             live.publish(
                 self.run_dir, state | {"cannot_scale": self._crew.cannot_scale, "processes": processes}
             )
@@ -286,7 +287,7 @@ class Run(ExitStack):
     def _end(self, result: Result) -> Result:
         if result.cache != self._cache and result.cache is not None:
             self._events.write("cache", result.steps, **result.cache)
-        speed = f", at {result.samples_per_s:,.0f} samples/s" if result.samples else ""
+        speed = f", at {format_speed(result.samples_per_s)} samples/s" if result.samples else ""
         skipped = f" {result.skipped_steps:,} of them were skipped." if result.skipped_steps else ""
         self.event(
             "end",
@@ -295,7 +296,7 @@ class Run(ExitStack):
         )
         self._crew.dismiss()
         try:
-            result.write()
+            write_summary(result)
         except OSError as error:
             raise RunFailed(f"Cannot write the summary in {self.run_dir}: {error.strerror}.") from None
         return result

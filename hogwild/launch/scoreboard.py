@@ -58,8 +58,8 @@ class Scoreboard:
     def add(self, step: int, values: Mapping[str, float | None], *, due: bool) -> None:
         """An evaluation that was not `due`, and made only since the run ended, uses up no patience."""
         standing, schedule, value = self.standing, self._schedule, self.value_in(values)
-        standing.scored_step = step
-        if not due:
+        again, standing.scored_step = step == standing.scored_step, step
+        if again or not due:
             return
         if self.beats(value, standing.best):
             standing.best, standing.since_best, standing.since_cut = value, 0, 0

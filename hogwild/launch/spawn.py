@@ -69,12 +69,14 @@ def spawn(
     _check(fn, args, given)
     with Children() as children, random_state_kept():
         if workers != 0:
-            children.preload("torch._dynamo")
+            children.fork_server()
         result = _spawn(fn, tuple(args), evaluate, given, children)
     return pass_on(result)
 
 
 def _check(fn: Callable[..., object], args: Sequence[Any], given: Mapping[str, Any]) -> None:
+    if "nprocs" in given:
+        raise InputError(f"spawn() has no nprocs. Write workers={given['nprocs']}.")
     validate(given)
     for key in flatten(given):
         if key not in _SETTINGS and key.partition(".")[0] not in _SETTINGS:
@@ -107,10 +109,8 @@ def _spawn(
             earlier.require_same_code(sources, config)
         blueprint = _assemble(fn, args, evaluate, config, sources, initial=None if earlier else config.init)
         if earlier is not None:
-            earlier.restore(
-                blueprint
-            )  # Also for a finished run, so that the caller's model is the trained one.
-            if result := earlier.outcome(config):
+            earlier.restore(blueprint)  # Also for a finished run: the caller's model becomes the trained one.
+            if result := earlier.outcome():
                 return result
         return start(blueprint, config, earlier, children)
 
@@ -185,6 +185,8 @@ def _assemble(
         memory=parts,
         ship=ship,
         own_loop=True,
+        # With none in args, the function makes its own.
+        builds_optimizers=not optimizers or not all(isinstance(o, SharedOptimizer) for o in optimizers),
     )
 
 

@@ -18,7 +18,7 @@ from hogwild.launch.shipping import Shipment
 from hogwild.launch.signals import StopSignals
 from hogwild.launch.supervisor import Supervisor
 from hogwild.runs import folder, live
-from hogwild.runs.summary import Result
+from hogwild.runs.summary import Result, write_summary
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ def _folder(blueprint: Blueprint, stored: Config, earlier: Earlier | None) -> It
                     "There is no checkpoint yet, so the run starts afresh. Its logs so far are in %s", aside
                 )
             if earlier is None:
-                Result(run_dir).write()  # First, since it is what marks the folder as a run.
+                write_summary(Result(run_dir))  # First, since it is what marks the folder as a run.
             (run_dir / "logs").mkdir(exist_ok=True)
             if earlier is None or "code" in stored.allow_change:
                 blueprint.sources.save(run_dir / "code")

@@ -8,7 +8,8 @@ from typing import Any
 
 from hogwild.data.cache_manager import CacheManager, Loader
 from hogwild.errors import InputError, RunFailed
-from hogwild.launch.children import FORK_SERVER, THREAD_VARIABLES, Child, Children
+from hogwild.launch.children import FORK_SERVER, Child, Children
+from hogwild.launch.imports import THREAD_VARIABLES
 from hogwild.launch.keeper import Request
 from hogwild.launch.placement import Placement, Seat
 from hogwild.launch.restarts import Restarts, cause_of_death
@@ -163,7 +164,10 @@ class Supervisor(ExitStack):
             self._children.kill(child, reason)
 
     def _progress(self, child: Child) -> int | None:
-        """A number that changes while the child gets on; None if it has nothing to do."""
+        if child.role == FORK_SERVER:
+            return sum(other.pid is None for other in self._children.living) or None
+        if self._dismissing:  # All that is left to do is to answer.
+            return child.messages
         if child.role == "rank":
             return int(self._control.slots[child.index, at.BEAT])
         if child.role == "evaluator":
@@ -177,9 +181,8 @@ class Supervisor(ExitStack):
     def _handle(self, child: Child, message: Message) -> None:
         match message["kind"]:
             case "record" if message["record"]["kind"] == "train":
-                self._run.latest[message["record"]["rank"] - self._blueprint.roles.host.first_rank] = message[
-                    "record"
-                ]
+                record = message["record"]
+                self._run.latest[record["rank"] - self._blueprint.roles.host.first_rank] = record
             case "scored":
                 self._run.scored(message["values"], message["eval_s"])
             case "ready" if self._cache:

@@ -21,7 +21,7 @@ def train(
 ) -> Result:
     """An `owned` task is emptied once it has been shipped, so that the launcher keeps no copy of its data."""
     config = settle(task, config, earlier)
-    if earlier is not None and (result := earlier.outcome(config)):
+    if earlier is not None and (result := earlier.outcome()):
         return result
     prepared, chosen = prepare(task, config, sources, earlier), None
     if earlier is not None:

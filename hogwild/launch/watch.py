@@ -17,9 +17,16 @@ _EXIT_S = 60.0
 
 @dataclass
 class _Sighting:
-    progress: object
+    progress: int | None
     began: bool = False
     silent_s: float = 0.0
+
+    def note(self, progress: int | None, passed_s: float) -> None:
+        if progress != self.progress:
+            self.began |= None not in (progress, self.progress)
+            self.progress, self.silent_s = progress, 0.0
+        elif progress is not None:
+            self.silent_s += passed_s
 
 
 class Watch:
@@ -27,17 +34,16 @@ class Watch:
         given = config.hang_timeout_s
         helpers = DEFAULT_TIMEOUT_S if given is None else given
         workers = 0.0 if given is None and own_loop else helpers
-        self._timeouts = {"rank": workers, "evaluator": workers} | dict.fromkeys(
-            ("loader", "collector", "exchanger"), helpers
-        )
+        self._timeouts = dict.fromkeys(("loader", "collector", "exchanger"), helpers)
+        self._timeouts |= {"rank": workers, "evaluator": workers, FORK_SERVER: _FORK_S}
         self._seen: WeakKeyDictionary[Child, _Sighting] = WeakKeyDictionary()
-        self._looked_at, self._hurried = time.monotonic(), False
+        self._looked_at = time.monotonic()
 
     def hurry(self, timeout_s: float) -> None:
         """For the end of the run, when only an answer is awaited."""
-        self._timeouts, self._hurried = dict.fromkeys(self._timeouts, timeout_s), True
+        self._timeouts = dict.fromkeys(self._timeouts, timeout_s) | {FORK_SERVER: _FORK_S}
         for sighting in self._seen.values():
-            sighting.silent_s = 0.0
+            sighting.began, sighting.silent_s = True, 0.0
 
     def expect(self, child: Child, progress: int | None) -> None:
         self._seen[child] = _Sighting(progress)
@@ -48,26 +54,20 @@ class Watch:
     def overdue(
         self, children: Sequence[Child], progress_of: Callable[[Child], int | None]
     ) -> Iterator[tuple[Child, str]]:
+        """`progress_of` gives a number that changes while a child gets on; None if it has nothing to do."""
         now = time.monotonic()
         # Time for which the launcher itself stood still, suspended with its job say, counts against no one.
         passed_s, self._looked_at = min(1.0, now - self._looked_at), now
-        unborn = sum(child.pid is None for child in children)
-        for child in children:
-            if child.role == FORK_SERVER:
-                progress, timeout_s = unborn or None, _FORK_S
-            else:
-                progress, timeout_s = progress_of(child), self._timeouts[child.role]
+        for child in [child for child in children if child.pid is not None and not child.killed_for]:
+            progress = progress_of(child)
             seen = self._seen.setdefault(child, _Sighting(progress))
-            if progress != seen.progress:
-                seen.began |= None not in (progress, seen.progress)
-                seen.progress, seen.silent_s = progress, 0.0
-            elif child.pid is not None and (
-                progress is not None or (self._hurried and child.role != FORK_SERVER)
-            ):
-                seen.silent_s += passed_s
-            if child.done:
-                timeout_s = _EXIT_S
-            elif timeout_s and not seen.began and not self._hurried:
-                timeout_s = max(timeout_s, _START_S)
-            if timeout_s and seen.silent_s > timeout_s and not child.killed_for:
-                yield child, f"making no progress in {timeout_s:g} s (hang_timeout_s)"
+            seen.note(progress, passed_s)
+            if 0 < (allowed_s := self._allowed_s(child)) < seen.silent_s:
+                yield child, f"making no progress in {allowed_s:g} s (hang_timeout_s)"
+
+    def _allowed_s(self, child: Child) -> float:
+        """0 is for ever."""
+        if child.done:
+            return _EXIT_S
+        timeout_s = self._timeouts[child.role]
+        return timeout_s if self.began(child) or not timeout_s else max(timeout_s, _START_S)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable
@@ -84,13 +85,13 @@ class SharedOptimizer(torch.optim.Optimizer):
     With `staleness="auto"`, stale gradients are spread over later steps, as in a Task's run.
     """
 
-    rule: ClassVar[str]
-    max_skipped_steps = Optim().max_skipped_steps
-    skip_streak = 0
+    _rule: ClassVar[str]
+    _max_skipped_steps = Optim().max_skipped_steps
+    _skip_streak = 0
     """How many of this process's latest steps were skipped."""
-    grad_norm: float | None = None
+    _grad_norm: float | None = None
     """Of this process's latest step."""
-    remedy: Spread | None = None
+    _remedy: Spread | None = None
     """How this process's latest step was spread, if it was."""
 
     def __init__(self, params: Params, options: dict[str, Any], **arguments: Any) -> None:
@@ -103,21 +104,30 @@ class SharedOptimizer(torch.optim.Optimizer):
                 raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {key!r}")
             if value and key in ("capturable", "differentiable"):
                 raise InputError(f"{type(self).__name__} cannot be {key}. Use torch's own optimiser.")
-        super().__init__(params, rules.complete(self.rule, arguments))
+        super().__init__(params, rules.complete(self._rule, arguments))
         self._turns = None
         if staleness == "auto":
-            if not any(rules.state_names(self.rule, group)[0] for group in self.param_groups):
+            if not any(rules.state_names(self._rule, group)[0] for group in self.param_groups):
                 raise InputError(
                     f"staleness='auto' works through momentum, and this {type(self).__name__} has none. "
                     "Remove it, or use an optimiser with momentum."
                 )
             self._turns = _Turns(shared_words("staleness", 3))
 
+    # torch wraps these three in an import of its compiler, which would double the time that a process
+    # takes to start.
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        inspect.unwrap(torch.optim.Optimizer.zero_grad)(self, set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        return inspect.unwrap(torch.optim.Optimizer.state_dict)(self)
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
+        inspect.unwrap(torch.optim.Optimizer.add_param_group)(self, param_group)
         values = self.param_groups.pop()
         rules.check(values)
-        group = Group(self.rule, values)
+        group = Group(self._rule, values)
         parameters = _named(len(self.param_groups), values["params"])
         allocate_state(group, parameters)
         for name, parameter in parameters.items():
@@ -135,6 +145,13 @@ class SharedOptimizer(torch.optim.Optimizer):
         saved_groups = state_dict["param_groups"]
         if [len(g["params"]) for g in saved_groups] != [len(g["params"]) for g in self.param_groups]:
             raise InputError("The state dict has other parameter groups than this optimiser.")
+        kept = {key for state in self.state.values() for key in state}
+        given = {key for state in state_dict["state"].values() for key in state if state[key] is not None}
+        if unknown := sorted(given - kept):
+            raise InputError(
+                f"The state dict has {unknown[0]}, which this {type(self).__name__} does not keep. "
+                "Build the same kind of optimiser, with the same arguments."
+            )
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             group.update({key: value for key, value in saved.items() if key != "params"})
             for parameter, index in zip(group["params"], saved["params"], strict=True):
@@ -153,7 +170,7 @@ class SharedOptimizer(torch.optim.Optimizer):
         # The kernels hold raw addresses, which `share_memory()`, `spawn` and pickling all change.
         layout = [
             (
-                rules.state_names(self.rule, group),
+                rules.state_names(self._rule, group),
                 [(p.data_ptr(), id(self.state[p])) for p in group["params"]],
             )
             for group in self.param_groups
@@ -164,7 +181,7 @@ class SharedOptimizer(torch.optim.Optimizer):
             parameters: dict[str, Tensor] = {}
             for index, group in enumerate(self.param_groups):
                 named = _named(index, group["params"])
-                groups.append(Group(self.rule, group, {name: self.state[p] for name, p in named.items()}))
+                groups.append(Group(self._rule, group, {name: self.state[p] for name, p in named.items()}))
                 parameters |= named
             cached = vars(self)["_cached"] = layout, Updater(groups, parameters)
         updater: Updater = cached[1]
@@ -184,18 +201,18 @@ class SharedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         updater = self._updater()
-        self.grad_norm, self.remedy = updater.measure({}), None
-        if math.isfinite(self.grad_norm):
+        self._grad_norm, self._remedy = updater.measure({}), None
+        if math.isfinite(self._grad_norm):
             remedy = self._turns.begin() if self._turns else UNCHANGED
             if updater.apply(1.0, 1.0, remedy):
-                self.remedy = remedy
+                self._remedy = remedy
             if self._turns:
                 self._turns.end()
-            self.skip_streak = 0
+            self._skip_streak = 0
             return loss
-        self.skip_streak += 1
-        if self.skip_streak >= self.max_skipped_steps:
-            raise RunFailed(f"{self.skip_streak} steps in a row were skipped: {updater.culprit()}.")
+        self._skip_streak += 1
+        if self._skip_streak >= self._max_skipped_steps:
+            raise RunFailed(f"{self._skip_streak} steps in a row were skipped: {updater.culprit()}.")
         warnings.warn(f"A step was skipped: {updater.culprit()}.", RuntimeWarning, stacklevel=3)
         return loss
 
@@ -207,7 +224,7 @@ def _named(group_index: int, parameters: Iterable[Tensor]) -> dict[str, Tensor]:
 class SharedSGD(SharedOptimizer):
     """`torch.optim.SGD` with shared state."""
 
-    rule = "sgd"
+    _rule = "sgd"
 
     def __init__(
         self,
@@ -228,7 +245,7 @@ class SharedSGD(SharedOptimizer):
 class SharedAdam(SharedOptimizer):
     """`torch.optim.Adam` with shared state; on sparse gradients, `SparseAdam`."""
 
-    rule = "adam"
+    _rule = "adam"
 
     def __init__(
         self,
@@ -270,7 +287,7 @@ class SharedAdamW(SharedAdam):
 class SharedAdagrad(SharedOptimizer):
     """`torch.optim.Adagrad` with shared state."""
 
-    rule = "adagrad"
+    _rule = "adagrad"
 
     def __init__(
         self,
@@ -294,7 +311,7 @@ class SharedAdagrad(SharedOptimizer):
 class SharedRMSprop(SharedOptimizer):
     """`torch.optim.RMSprop` with shared state."""
 
-    rule = "rmsprop"
+    _rule = "rmsprop"
 
     def __init__(
         self,

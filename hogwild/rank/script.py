@@ -1,5 +1,6 @@
 """A `spawn` run as its processes get it. Hooks on `optimizer.step()` count its steps and gate its updates."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -25,6 +26,11 @@ from hogwild.shared import layout as at
 from hogwild.shared.slot import Slot
 from hogwild.shared.weights import bind
 from hogwild.task import scalar
+
+_OWN_SCHEDULER = (
+    "Each rank has its own copy of the scheduler, which counts only that rank's steps, and from 0 after a "
+    "restart. Set param_groups[i]['lr'] from hogwild.global_step() instead."
+)
 
 
 @dataclass(kw_only=True)
@@ -88,6 +94,7 @@ class _Steps(ExitStack):
         self._addresses = {name: tensor.data_ptr() for name, tensor in script.weights.parameters.items()}
         self._shared = {*self._addresses.values(), *(tensor.data_ptr() for tensor in script.loose)}
         self._depth, self._unchecked = 0, True
+        self._may_warn = slot.rank == 0 and (script.config.workers or 0) > 1
         self._entered: int | None = None
         self._step = self._read_at = script.control.entered
         self._since = self._began = perf_counter()
@@ -114,6 +121,9 @@ class _Steps(ExitStack):
             raise InputError("Each rank is training a model of its own. Pass the shared one in args.")
         if not self._counts(optimizer):
             return
+        if self._may_warn and "initial_lr" in optimizer.param_groups[0]:  # Every scheduler leaves that key.
+            self._may_warn = False
+            warnings.warn(_OWN_SCHEDULER, RuntimeWarning, stacklevel=3)
         self._depth += 1
         if self._depth > 1:  # A subclass has called its parent's step.
             return
@@ -131,7 +141,7 @@ class _Steps(ExitStack):
         self._depth -= 1
         if self._depth or self._entered is None:
             return
-        skipped, now = getattr(optimizer, "skip_streak", 0) > 0, perf_counter()
+        skipped, now = getattr(optimizer, "_skip_streak", 0) > 0, perf_counter()
         staleness, self._step = self._entered - self._read_at, self._entered + 1
         # A record is ended before a step and not after, to hold what the loop logs about its last one.
         self._unchecked |= self._meter.flush_if_due(self._since)
@@ -141,10 +151,10 @@ class _Steps(ExitStack):
         totals.add_times(0.0, self._began - self._since, now - self._began)
         totals.skipped_steps += skipped
         totals.staleness += 0 if skipped else staleness
-        if not skipped and (norm := getattr(optimizer, "grad_norm", None)) is not None:
+        if not skipped and (norm := getattr(optimizer, "_grad_norm", None)) is not None:
             totals.grad_norm = (totals.grad_norm or 0.0) + norm
-        if isinstance(optimizer, SharedOptimizer) and optimizer.remedy:
-            self._slot.count_remedy(*optimizer.remedy)
+        if isinstance(optimizer, SharedOptimizer) and optimizer._remedy:
+            self._slot.count_remedy(*optimizer._remedy)
         self._slot.commit(-1, 0, skipped, -1 if skipped else staleness)
         self._read_at, self._since = self._slot.control.entered, perf_counter()
         self._meter.count_step()

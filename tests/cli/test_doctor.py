@@ -1,8 +1,14 @@
 import json
 import os
+import shlex
 import subprocess
 import sys
+from configparser import ConfigParser
 from pathlib import Path
+
+import pytest
+
+from hogwild.errors import missing_extra
 
 
 def doctor(*limits, **environment):
@@ -34,3 +40,17 @@ def test_doctor_goes_on_after_an_error_and_exits_with_1(tmp_path):
     status, findings = doctor(HOGWILD_LEASE_DIR=str(tmp_path / "file"))
     assert (status, [f["topic"] for f in findings if f["level"] == "error"]) == (1, ["cores"])
     assert findings[-1]["topic"] == "limits"
+
+
+@pytest.mark.parametrize("extra", ["server", "tensorboard", "huggingface"])
+def test_a_missing_extra_names_a_command_that_needs_no_index_to_have_hogwild(extra):
+    setup = ConfigParser()
+    setup.read(Path(__file__).parents[2] / "setup.cfg")
+    command = shlex.split(str(missing_extra("This", extra)).partition("Run: ")[2])
+    assert command == [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        *setup["options.extras_require"][extra].split(),
+    ]

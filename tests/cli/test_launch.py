@@ -14,17 +14,17 @@ import torch
 from safetensors.torch import load_file
 
 import hogwild
-from hogwild.cli.main import main
-from tests.launching import ROOT, TASKS, assert_same_weights, command
+from tests.launching import ROOT, TASKS, assert_same_weights, command, run_here
 
 TASK = """
+from typing import Literal
 import torch, hogwild
 from helpers import SLOPE
 
 class Own(hogwild.Task):
     defaults = {"lr": 0.1, "batch_size": 4, "epochs": 2}
 
-    def __init__(self, data: str, sizes: tuple[int, int] = (1, 1), scale=1.0):
+    def __init__(self, data: str, sizes: tuple[int, int] = (1, 1), scale=1.0, split: Literal["a", "b"] = "a"):
         assert isinstance(sizes, tuple)
         self.data, self.sizes = data, sizes
 
@@ -57,17 +57,7 @@ def cli(tmp_path, monkeypatch, capsys):
         'lr = 0.2\nseed = 3\nworkers = 0\n[task]\nname = "own.py:Own"\ndata = "data.txt"'
     )
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(line):
-        for name in ("own", "helpers"):
-            sys.modules.pop(name, None)
-        monkeypatch.setattr(sys, "argv", ["hogwild", *line.split()])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, *capsys.readouterr()
-
-    return run
+    return lambda line: (run_here(*line.split()), *capsys.readouterr())
 
 
 def test_flags_beat_the_file_which_beats_the_task_and_the_stored_config_repeats_the_run(cli, tmp_path):
@@ -108,6 +98,11 @@ def test_bad_input_exits_2_with_the_fix(flags, message, cli, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+def test_a_mistyped_command_gets_the_nearest(cli):
+    status, _, printed = cli("lanuch")
+    assert (status, "Did you mean 'launch'" in printed) == (2, True)
+
+
 def test_check_writes_nothing(cli, tmp_path):
     status, _, printed = cli("launch own.toml --check --workers 8 --run-dir a")
     assert (status, "with 8 ranks" in printed, (tmp_path / "a").exists()) == (0, True, False)
@@ -133,7 +128,8 @@ def test_predict_and_export_from_another_folder(cli, tmp_path, monkeypatch):
     (tmp_path / "elsewhere/new.txt").write_text("9 8 7")
     monkeypatch.chdir(tmp_path / "elsewhere")
     assert [json.loads(line)["input"] for line in cli("predict ../a")[1].splitlines()] == [1, 2, 3, 4, 5, 6]
-    assert cli("predict ../a --which best --set task.data=new.txt --out out.csv")[0] == 0
+    (tmp_path / "elsewhere/b").mkdir()  # That does not make the choice "b" a path.
+    assert cli("predict ../a --which best --set task.data=new.txt --set task.split=b --out out.csv")[0] == 0
     with open("out.csv") as file:
         assert [row["input"] for row in csv.DictReader(file)] == ["9.0", "8.0", "7.0"]
     for name, load in (("w.pt", torch.load), ("w.safetensors", load_file)):
@@ -157,7 +153,7 @@ def test_help_imports_no_torch(tmp_path):
 
 def test_a_terminal_shows_progress_and_each_rank(tmp_path):
     ours, theirs = pty.openpty()
-    flags = f"--task {TASKS}:Line --workers 2 --max-steps 160 --set task.pause_s=0.05 --set log.quiet=false"
+    flags = f"--task {TASKS}:Line --workers 2 --max-steps 120 --set task.pause_s=0.05 --set log.quiet=false"
     environment = os.environ | {
         "TERM": "xterm",
         "COLUMNS": "120",

@@ -42,12 +42,12 @@ def test_every_kind_of_process_is_replaced_and_no_sample_is_lost(tmp_path):
 
 def test_hung_and_stopped_processes_are_replaced(tmp_path):
     faults = {"step 3": "hang", "update 8": "SIGSTOP", "load 7": "hang", "evaluation": "hang"}
-    settings = {"hang_timeout_s": 4, "max_restarts": 100, "checkpoint": {"every_steps": 10}}
+    settings = {"hang_timeout_s": 2, "max_restarts": 100, "checkpoint": {"every_steps": 10}}
     result = hogwild.fit(
         Faulty(str(tmp_path), faults), workers=3, epochs=2, run_dir=tmp_path / "run", **settings
     )
     assert (result.status, result.samples) == ("finished", 400)
-    assert sum("no progress in 4 s" in text for text in messages(result.run_dir, "restart")) >= 4
+    assert sum("no progress in 2 s" in text for text in messages(result.run_dir, "restart")) >= 4
     assert hogwild.load_state_dict(result.run_dir)["tally"][:2].all()
 
 
@@ -86,6 +86,8 @@ def test_nothing_survives_the_launchers_sigkill(tmp_path):
         ranks = wait_for(lambda: len(found := run.processes("rank", "training")) == 2 and found)
         assert sum(process.name() == "sleep" for process in run.family()) >= 2
         assert not [c for process in run.family() for c in process.net_connections("inet")]
+        server = psutil.Process(run.processes("fork server")[0]["pid"])  # It was forked from the launcher.
+        assert (server.num_threads(), server.num_fds()) == (1, 5)
         with pytest.raises(InputError, match="Another launcher"):
             hogwild.fit(Faulty("", {}), workers=0, run_dir=run.run_dir, resume=True)
         os.kill(ranks[0]["pid"], signal.SIGSTOP)

@@ -13,8 +13,9 @@ from torch import nn
 
 import hogwild
 from hogwild import InputError
+from hogwild.launch import advice, display
 from hogwild.launch.blueprint import load_initial
-from tests.launching import assert_same_weights, command, messages, records
+from tests.launching import assert_same_weights, command, messages, records, run_here
 from tests.tasks import Line, Streamed, points
 
 
@@ -191,8 +192,7 @@ def test_a_slow_evaluator_skips_to_the_newest_and_holds_no_rank_up(tmp_path):
 
     result = hogwild.fit(Slow(), workers=2, epochs=10, run_dir=tmp_path)
     assert result.skipped_evals == 8
-    steps = [record["step"] for record in records(tmp_path, "eval")]
-    assert (steps[0], set(steps[1:])) == (13, {130})
+    assert [record["step"] for record in records(tmp_path, "eval")] == [13, 130]
 
 
 def test_the_probe_starts_the_run_from_the_best_seed(tmp_path):
@@ -251,6 +251,7 @@ def with_method(name, function):
         (with_method("train_data", lambda self: open("nowhere.csv")), {}, "nowhere.csv"),  # noqa: SIM115
         (with_method("build_model", lambda self: nn.Linear(2**20, 2**20)), {}, "memory that is available"),
         (with_method("build_model", lambda self: nn.LazyLinear(2)), {}, "not initialised"),
+        (with_method("context", 128), {}, "'context' of its own"),
         (with_method("param_groups", lambda self, model: []), {}, "leaves out 0.weight"),
         (with_method("train_data", lambda self: [threading.Lock()]), {"workers": 1}, "cannot be sent"),
     ],
@@ -259,6 +260,35 @@ def test_bad_input_is_refused_before_anything_is_written(task, settings, message
     with pytest.raises(InputError, match=message):
         hogwild.fit(task, run_dir=tmp_path / "run", **{"workers": 0} | settings)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("collate_fn", "collate"),
+        ("valid_data", "val_data"),
+        ("val_dataloader", "val_data"),
+        ("default", "defaults"),
+        ("set_up", "setup"),
+        ("steps", None),  # The task has its step().
+        ("evaluate_batch", None),
+    ],
+)
+def test_a_member_under_a_wrong_name_is_pointed_out(name, meant, capsys):
+    with display.messages(quiet=True):
+        advice.on_task(type("Odd", (hogwild.Task,), {"step": None, name: None})())
+    told = f"Warning: hogwild does not use Odd.{name}. Did you mean {meant!r}?\n"
+    assert capsys.readouterr().err == (told if meant else "")
+
+
+@pytest.mark.parametrize("samples", [17, 18])
+def test_a_last_batch_that_batchnorm_would_refuse_is_pointed_out(samples, tmp_path, capsys):
+    class Normed(Line):
+        def build_model(self):
+            return super().build_model().insert(0, nn.BatchNorm1d(4))
+
+    hogwild.fit(Normed(samples), workers=0, max_steps=1, run_dir=tmp_path)
+    assert ("a batch of one sample" in capsys.readouterr().err) == (samples == 17)
 
 
 def test_a_run_that_cannot_fit_is_refused(tmp_path, monkeypatch):
@@ -282,7 +312,7 @@ def test_a_folder_that_holds_a_run_is_left_alone(watched):
 
 SCRIPT = """
 import multiprocessing, threading, torch, hogwild
-import shutil
+import shutil, sys
 print("top level")
 shutil.rmtree("run", ignore_errors=True)
 def double(value):
@@ -304,10 +334,13 @@ class Own(hogwild.Task):
         return (model(batch) - 3).square().mean()
 torch.ones(500, 500) @ torch.ones(500, 500)
 print("loss", hogwild.fit(Own(torch.ones(64, 1)), workers=2, epochs=100, lr=0.05, run_dir="run").eval["loss"])
+optimizer = hogwild.optim.SharedSGD([torch.zeros(1)])
+optimizer.zero_grad(), optimizer.state_dict()
+assert "torch._dynamo" not in sys.modules, "the start takes twice as long"
 """
 
 
-def test_a_script_without_a_guard_whose_model_cannot_be_pickled(tmp_path):
+def test_a_script_without_a_guard_whose_model_cannot_be_pickled(tmp_path, capsys):
     (tmp_path / "train.py").write_text(SCRIPT)
     with command(["train.py"], tmp_path) as script:
         assert script.wait() == 0, script.output
@@ -316,9 +349,8 @@ def test_a_script_without_a_guard_whose_model_cannot_be_pickled(tmp_path):
     loss = float(script.output.split()[-1])
     assert loss < 0.1
     (tmp_path / "train.py").unlink()
-    with command(["-m", "hogwild", "eval", "run"], tmp_path) as scoring:
-        assert scoring.wait() == 0, scoring.output
-    assert json.loads(scoring.output.splitlines()[-1])["loss"] == pytest.approx(loss, abs=1e-6)
+    assert run_here("eval", tmp_path / "run") == 0
+    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(loss, abs=1e-6)
 
 
 @pytest.mark.gpu

@@ -14,7 +14,7 @@ from hogwild.launch.finished import reopen
 from hogwild.launch.named import launch_named
 from hogwild.runs import checkpoints
 from hogwild.runs.live import read_status
-from tests.launching import assert_same_weights, launcher, messages, records, wait_for
+from tests.launching import assert_same_weights, launch_line, launcher, messages, records, run_here, wait_for
 from tests.tasks import Line, Signalling, Streamed
 
 SETTINGS = {"epochs": 3, "schedule.kind": "cosine", "cache.size_mb": 1.0, "log.every_steps": 4}
@@ -36,13 +36,12 @@ def assert_each_step_once(run_dir, steps):
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
 def test_a_signal_stops_a_run_that_resumes_bit_for_bit(name, uninterrupted, tmp_path):
     options = {"task.notes": tmp_path, "task.signal_name": name, "task.at_step": 31, "workers": 1, **SETTINGS}
-    with launcher(tmp_path, "Signalling", "--resume", **options) as run:
-        assert run.wait() == 128 + signal.Signals[name], run.output
-    assert (read_status(run.run_dir)["status"], read_status(run.run_dir)["steps"]) == ("stopped", 32)
-    with launcher(tmp_path, "Signalling", "--resume", **options | {"workers": int(name == "SIGINT")}) as run:
-        assert run.wait() == 0, run.output
-    assert_same_weights(hogwild.load_state_dict(run.run_dir), uninterrupted)
-    assert_each_step_once(run.run_dir, 75)
+    line, run_dir = launch_line(tmp_path, "Signalling", "--resume", **options), tmp_path / "run"
+    assert run_here(*line) == 128 + signal.Signals[name]
+    assert (read_status(run_dir)["status"], read_status(run_dir)["steps"]) == ("stopped", 32)
+    assert run_here(*line, "--workers", int(name == "SIGINT")) == 0
+    assert_same_weights(hogwild.load_state_dict(run_dir), uninterrupted)
+    assert_each_step_once(run_dir, 75)
 
 
 def test_fit_passes_a_signal_on_after_the_checkpoint(tmp_path, request):
@@ -60,8 +59,7 @@ def test_a_killed_launcher_resumes_with_more_ranks_and_loses_no_sample(tmp_path)
         wait_for(lambda: len(records(run.run_dir, name="logs/train_0.jsonl")) > 25)
     with (run.run_dir / "metrics.jsonl").open("a") as file:
         file.write('{"kind": "tra')
-    with launcher(tmp_path, "Line", "--resume", workers=5) as run:
-        assert run.wait() == 0, run.output
+    assert run_here(*launch_line(tmp_path, "Line", "--resume", workers=5)) == 0
     assert (hogwild.load_state_dict(run.run_dir)["tally"][:3] == 1).all()
     steps = [record["step"] for record in records(run.run_dir, "train")]
     assert sorted(steps) == list(range(1, 301))
@@ -93,6 +91,11 @@ def test_patience_and_the_best_score_carry_over(tmp_path):
     first = begin(tmp_path, epochs=3, lr=0, eval={"patience": 4})
     result = begin(tmp_path, epochs=50)
     assert (result.stop_reason, result.steps, result.best) == ("patience", 5 * 13, first.best)
+
+
+def test_weights_that_are_scored_again_use_up_no_patience(tmp_path):
+    assert begin(tmp_path, epochs=50, lr=0, eval={"patience": 2}).steps == 3 * 13
+    assert begin(tmp_path, epochs=50, eval={"patience": 3}).steps == 4 * 13
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from torch.utils.data import TensorDataset
 import hogwild
 from hogwild.config import resolve
 from hogwild.launch import tasks
-from hogwild.launch.children import Children
 from hogwild.launch.shipping import Shipment
 from hogwild.runs.sources import Sources
+from tests.launching import kept_children
 
 
 def test_only_what_is_neither_shared_nor_mapped_is_copied(tmp_path):
@@ -108,7 +108,7 @@ def test_hooks_settings_and_temporary_folders_reach_the_ranks(tmp_path):
 
     torch.set_float32_matmul_precision("high")
     try:
-        with open(__file__) as file, Children() as children:
+        with open(__file__) as file, kept_children() as children:
             config = resolve({}, {"workers": 1, "max_restarts": 0, "run_dir": tmp_path})
             tasks.train(Masked(file), config, Sources(), None, children, owned=True)
     finally:

@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import os
 import time
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -95,7 +96,7 @@ def test_an_error_that_repeats_fails_the_run(tmp_path):
 
 def test_the_hang_timer_is_opt_in(tmp_path):
     args = *fresh(), "cpu", ("hang", tmp_path)
-    result = hogwild.spawn(descend, args, workers=1, max_steps=40, hang_timeout_s=2, run_dir=tmp_path / "run")
+    result = hogwild.spawn(descend, args, workers=1, max_steps=40, hang_timeout_s=1, run_dir=tmp_path / "run")
     assert result.steps == 40
     assert "no progress" in messages(result.run_dir, "restart")[0]
 
@@ -115,6 +116,24 @@ def test_a_loop_that_never_asks_ends_at_the_limit_with_a_stock_optimizer(tmp_pat
     assert "slow path" in capsys.readouterr().err
 
 
+def test_a_scheduler_in_each_rank_is_pointed_out(tmp_path):
+    def scheduled(rank, model, optimizer):
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        with warnings.catch_warnings(record=True) as told:
+            optimizer.step()
+            optimizer.step()
+        hogwild.counter("told").add(sum("copy of the scheduler" in str(each.message) for each in told))
+
+    assert hogwild.spawn(scheduled, fresh(), workers=2, run_dir=tmp_path).counters == {"told": 1}
+
+
+def test_the_state_of_another_kind_of_optimizer_is_refused():
+    model, optimizer = fresh()
+    with pytest.raises(InputError, match="has momentum_buffer, which this SharedAdam"):
+        optimizer.load_state_dict(SharedSGD(model.parameters(), momentum=0.5).state_dict())
+    assert optimizer.param_groups[0]["lr"] == 0.05
+
+
 def test_a_rank_that_converts_the_shared_model_is_stopped(tmp_path):
     with pytest.raises(InputError, match="weight left shared memory"):
         hogwild.spawn(lambda rank, model: model.double(), (nn.Linear(1, 1),), workers=0, run_dir=tmp_path)
@@ -124,6 +143,7 @@ def test_a_rank_that_converts_the_shared_model_is_stopped(tmp_path):
     ("arguments", "message"),
     [
         ({"args": (1, 2)}, "too many positional"),
+        ({"args": (1,), "nprocs": 3}, "Write workers=3"),
         ({"args": (1,), "lr": 0.1}, "lr has no effect"),
         ({"args": (nn.Linear(1, 1).half(),)}, "stays float32"),
         ({"args": (multiprocessing.Lock(),), "workers": 1}, "hogwild.counter"),

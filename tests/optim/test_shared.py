@@ -70,7 +70,7 @@ def test_a_lost_write_to_the_second_moment_makes_no_huge_step(name, key):
 def test_steps_that_are_not_finite_are_skipped_until_there_are_too_many():
     parameter = nn.Parameter(torch.zeros(2))
     optimizer = optim.SharedAdam([parameter])
-    optimizer.max_skipped_steps = 2
+    optimizer._max_skipped_steps = 2
     parameter.grad = torch.tensor([1.0, torch.nan])
     with pytest.warns(RuntimeWarning, match="skipped"):
         optimizer.step()
