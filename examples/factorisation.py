@@ -2,7 +2,7 @@
 
     hogwild-launch --task examples/factorisation.py:Factorisation --set task.ratings=ratings.csv
 
-The file is MovieLens's: a header, then user, item and rating. Without one, ratings are generated.
+The file is a table of user, item and rating, such as MovieLens's. Without one, ratings are generated.
 """
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset, random_split
 
 import hogwild
+from hogwild.readers.tables import read_table
 
 
 class Factors(nn.Module):
@@ -29,14 +30,18 @@ class Factors(nn.Module):
         return self.mean + user[:, -1] + item[:, -1] + (user[:, :-1] * item[:, :-1]).sum(1)
 
 
-def generated(count: int = 100_000) -> np.ndarray:
+def read(path: str):
+    columns = {"user": ("user", "user_id"), "item": ("item", "item_id", "movie_id"), "rating": "rating"}
+    places = {width: {"user": 1, "item": 2, "rating": 3} for width in (3, 4)}  # If it has no header.
+    users, items, scores = zip(*(row for _, row in read_table(path, columns, positions=places)), strict=True)
+    return users, items, np.array(scores, float)
+
+
+def generated(count: int = 100_000):
     random = np.random.default_rng(0)
-    users, items, tastes = (
-        random.integers(500, size=count),
-        random.integers(500, size=count),
-        random.normal(size=(2, 500, 4)),
-    )
-    return np.stack([users, items, 3 + 0.5 * (tastes[0, users] * tastes[1, items]).sum(1)], 1)
+    users, items = random.integers(500, size=(2, count))
+    tastes = random.normal(size=(2, 500, 4))
+    return users, items, 3 + 0.5 * (tastes[0, users] * tastes[1, items]).sum(1)
 
 
 class Factorisation(hogwild.Task):
@@ -52,18 +57,12 @@ class Factorisation(hogwild.Task):
         self.ratings, self.width = ratings, width
 
     def prepare(self):
-        rows = (
-            np.loadtxt(self.ratings, delimiter=",", skiprows=1, usecols=(0, 1, 2))
-            if self.ratings
-            else generated()
-        )
-        users, items = (torch.from_numpy(np.unique(ids, return_inverse=True)[1]) for ids in rows.T[:2])
-        scores = torch.from_numpy(rows[:, 2]).float()
+        *names, scores = read(self.ratings) if self.ratings else generated()
+        users, items = (torch.from_numpy(np.unique(ids, return_inverse=True)[1]) for ids in names)
+        scores = torch.from_numpy(scores).float()
         self.train, self.val = random_split(TensorDataset(users, items, scores), [0.9, 0.1])
-        self.sizes, self.mean = (
-            (int(users.max()) + 1, int(items.max()) + 1),
-            scores[self.train.indices].mean().item(),
-        )
+        self.sizes = int(users.max()) + 1, int(items.max()) + 1
+        self.mean = scores[self.train.indices].mean().item()
 
     def build_model(self):
         return Factors(*self.sizes, self.width, self.mean)
