@@ -86,7 +86,7 @@ const Charts = (() => {
       };
       const scale = { onclick: flip, "aria-pressed": String(this.logarithmic), title: "Logarithmic scale" };
       const unit = h("span.muted.small", chart.unit ? `${chart.unit}, by step` : "by step");
-      fill(this.header, h("h3", chart.title), unit, !chart.stacked && h("button.quiet.push", scale, "log"));
+      fill(this.header, h("h3", chart.title), unit, h(`button.quiet.push${chart.stacked ? ".unseen" : ""}`, scale, "log"));
       fill(this.legend, chart.lines.map((line) => this.key(line)));
       this.draw();
     }
