@@ -158,6 +158,9 @@ class Signalling(Houses):
 class Parent(Line):
     """Each of its processes starts a child of its own, and its steps never end."""
 
+    def prepare(self):
+        print(f"The launcher has {torch.get_num_threads()} threads.", flush=True)
+
     def setup(self, seed):
         self.child = subprocess.Popen(["sleep", "600"])
 

@@ -27,7 +27,7 @@ def test_spirals():
 
 
 def test_factorisation():
-    assert run_here(*FACTORISATION, "--workers", 2, "--epochs", 4) == 0
+    assert run_here(*FACTORISATION, "--workers", 2, "--epochs", 2) == 0
     assert result().eval["rmse"] < 0.5  # Always guessing the mean gives 1.
 
 

@@ -113,7 +113,7 @@ class Children:
         try:
             with imports.uncollected(), imports.environment(dict.fromkeys(THREAD_VARIABLES, "1")):
                 import_module("hogwild.launch.child")
-                self._server, server.pid = server, fork_server.split_off(*fds, others)
+                self._server, server.pid = server, fork_server.split_off(fds[0], fds[1], others)
         finally:
             for fd in fds:
                 os.close(fd)

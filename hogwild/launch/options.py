@@ -66,7 +66,7 @@ def takes(kind: type[Task], key: str, value: Any) -> bool:
 def _converted(kind: type[Task], key: str, value: Any) -> Any:
     """JSON's rules turn a list into a tuple and a string into a path, but never "3" into 3."""
     try:
-        hint = typing.get_type_hints(kind.__init__, include_extras=True).get(key)
+        hint: Any = typing.get_type_hints(kind.__init__, include_extras=True).get(key)
     except NameError:  # They name something that is imported for type checkers only.
         hint = None
     hint = hint or _BY_DEFAULT.get(type(defaults(kind).get(key)), Any)

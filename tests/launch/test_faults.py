@@ -53,7 +53,8 @@ def test_hung_and_stopped_processes_are_replaced(tmp_path):
 
 def test_a_stalled_collector_holds_nothing_up(tmp_path):
     task = Faulty(str(tmp_path), {"record event": "hang"}, always=True)
-    result = hogwild.fit(task, workers=2, epochs=60, log={"every_steps": 1}, run_dir=tmp_path / "run")
+    settings = {"epochs": 60, "log": {"every_steps": 1}, "eval": {"every_epochs": 0}}
+    result = hogwild.fit(task, workers=2, run_dir=tmp_path / "run", **settings)
     assert len(records(result.run_dir, "train")) == result.steps == 1500  # More than ZMQ would queue.
     assert_merged(result.run_dir)
 
@@ -82,12 +83,13 @@ def test_restarts_count_only_within_their_window(tmp_path):
 
 
 def test_nothing_survives_the_launchers_sigkill(tmp_path):
-    with launcher(tmp_path, "Parent", workers=2) as run:
+    with launcher(tmp_path, "Parent", workers=2, environment={"OMP_NUM_THREADS": "3"}) as run:
         ranks = wait_for(lambda: len(found := run.processes("rank", "training")) == 2 and found)
         assert sum(process.name() == "sleep" for process in run.family()) >= 2
         assert not [c for process in run.family() for c in process.net_connections("inet")]
         server = psutil.Process(run.processes("fork server")[0]["pid"])  # It was forked from the launcher.
         assert (server.num_threads(), server.num_fds()) == (1, 5)
+        assert "The launcher has 3 threads." in run.output
         with pytest.raises(InputError, match="Another launcher"):
             hogwild.fit(Faulty("", {}), workers=0, run_dir=run.run_dir, resume=True)
         os.kill(ranks[0]["pid"], signal.SIGSTOP)
