@@ -1,10 +1,13 @@
-"""What every test gets: its own lease folder, a seed, one thread, and a skip if it needs a missing GPU."""
+"""What every test gets: its own lease folder, a seed, one thread, a warm fork server, and a GPU or a skip."""
 
 import random
+from functools import cache
 
 import numpy as np
 import pytest
 import torch
+
+from hogwild.launch.children import FORK_SERVER, Children
 
 
 def pytest_collection_modifyitems(items):
@@ -28,3 +31,20 @@ def seeded():
     torch.manual_seed(0)
     np.random.seed(0)
     random.seed(0)
+
+
+class KeptChildren(Children):
+    """Its fork server outlives each run. The server's lifeline ends it with this process."""
+
+    def close(self):
+        self.end([child for child in self.living if child.role != FORK_SERVER])
+
+
+kept_children = cache(KeptChildren)
+
+
+@pytest.fixture(autouse=True)
+def warm(monkeypatch):
+    """Runs that start in this process share one fork server, which spares each an import of torch."""
+    for module in ("fit", "spawn", "named"):
+        monkeypatch.setattr(f"hogwild.launch.{module}.Children", kept_children)

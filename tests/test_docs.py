@@ -14,7 +14,7 @@ from hogwild.launch.loading import task_class
 from hogwild.runs.sources import Sources
 from hogwild.workloads import TASKS
 from tests import config_page
-from tests.launching import ROOT, run_here, run_script, warm  # noqa: F401
+from tests.launching import ROOT, run_here, run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -41,7 +41,6 @@ def is_quick(words):
     return words[0] in ("launch", "doctor") or words[:2] == ["prepare", "find"]
 
 
-@pytest.mark.usefixtures("warm")
 @each_page
 def test_the_examples_run_and_each_command_is_understood(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -6,13 +6,13 @@ import pytest
 
 import hogwild
 from hogwild.runs.summary import read_summary
-from tests.launching import ROOT, run_here, run_script, warm  # noqa: F401
+from tests.launching import ROOT, run_here, run_script
 
 FACTORISATION = ["launch", "--task", f"{ROOT}/examples/factorisation.py:Factorisation"]
 
 
 @pytest.fixture(autouse=True)
-def in_a_new_folder(tmp_path, monkeypatch, warm):  # noqa: F811
+def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hogwild import config
 from hogwild.runs import folder
-from hogwild.runs.summary import Result
+from hogwild.runs.summary import Result, write_summary
 
 RANKS, STEPS_PER_RECORD = 8, 100
 
@@ -33,6 +33,6 @@ def append_records(run_dir: Path, numbers: range) -> None:
 def write_run(run_dir: Path, records: int) -> Path:
     run_dir.mkdir()
     folder.write_config(run_dir, config.validate({"workers": RANKS}))
-    Result(run_dir, "finished", "max_steps", steps=records * STEPS_PER_RECORD).write()
+    write_summary(Result(run_dir, "finished", "max_steps", steps=records * STEPS_PER_RECORD))
     append_records(run_dir, range(records))
     return run_dir

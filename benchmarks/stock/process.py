@@ -1,19 +1,16 @@
 """Tuning a peer's process as the launcher tunes a rank, so that neither side wins by settings."""
 
-import ctypes
 import os
-import random
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from threadpoolctl import threadpool_limits
 
+from hogwild.data.seeds import seed_everything
 from hogwild.errors import InputError
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+from hogwild.shared import pages
 
 
 def tune(threads: int, cores: Sequence[int] | None = None) -> None:
@@ -23,15 +20,12 @@ def tune(threads: int, cores: Sequence[int] | None = None) -> None:
     torch.set_flush_denormal(True)  # First, since the pool's threads inherit it.
     threadpool_limits(threads)
     torch.set_num_threads(threads)
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    pages.keep_freed_memory()
 
 
 def seed_all(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    seed_everything(seed)
+    torch.cuda.manual_seed_all(seed)  # It takes effect when CUDA starts, so a fork may still follow.
 
 
 def choose_device(gpus: Sequence[int], rank: int = 0) -> torch.device:

@@ -1,7 +1,6 @@
 """A forked process, from its birth to its exit: it takes its seat, unpacks the run, and plays its role."""
 
 import atexit
-import ctypes
 import faulthandler
 import gc
 import os
@@ -23,11 +22,9 @@ from hogwild.metrics.wire import Address, Sender
 from hogwild.rank import collector, evaluator
 from hogwild.rank.channel import Channel, Message
 from hogwild.rank.roles import Post, Roles
-from hogwild.shared import cuda
+from hogwild.shared import cuda, pages
 from hogwild.shared import layout as at
 from hogwild.shared.slot import Slot
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def live(channel: Channel, lifeline_fd: int) -> NoReturn:
@@ -97,7 +94,4 @@ def _take_seat(order: Message) -> None:
         threadpool_limits(order["threads"], "blas")
     # Decayed moments are denormal for thousands of steps, and arithmetic on those is very slow.
     torch.set_flush_denormal(True)
-    # Without these, glibc returns each step's activations to the kernel, and faults them in again.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    pages.keep_freed_memory()

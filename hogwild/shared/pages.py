@@ -1,4 +1,4 @@
-"""Huge pages for the arena's large blocks.
+"""Fewer page faults: huge pages for the arena's large blocks, and a heap that keeps its pages.
 
 With 4 kB pages, each rank takes a page fault for each page of a table that it first writes, and a miss
 in the address cache for nearly every row. All of this is only a hint: where the kernel (before 6.1) or
@@ -14,6 +14,7 @@ HUGE_BYTES = 2 << 20
 _LARGE_BYTES = 8 << 20
 _MOST_PLUGS = 32
 _MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -40,6 +41,13 @@ def next_mapping_aligned(fd: int, size_bytes: int) -> Iterator[None]:
                 break
             plugs.callback(_libc.munmap, start + size_bytes - excess, excess)
         yield
+
+
+def keep_freed_memory() -> None:
+    """Or else glibc returns each step's activations to the kernel, and faults them in again."""
+    if mallopt := getattr(_libc, "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def prefer_huge(address: int, size_bytes: int) -> None:

@@ -14,7 +14,6 @@ from hogwild.cli.main import hogwild as commands
 from hogwild.workloads.eqa.models import QuestionModel
 from hogwild.workloads.eqa.task import Eqa
 from hogwild.workloads.eqa.upstream_logs import METRICS, layout
-from tests.launching import warm  # noqa: F401
 from tests.workloads.eqa import upstream
 
 
@@ -82,7 +81,6 @@ def test_eval_mode_scores_an_upstream_checkpoint():
         invoke("-mode eval -checkpoint_path old.pt")
 
 
-@pytest.mark.usefixtures("warm")
 def test_an_old_command_line_trains_on_from_a_checkpoint_and_writes_the_old_logs():
     state = upstream.model_state("ques,image")
     save_checkpoint("ques,image", state)

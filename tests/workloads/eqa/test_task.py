@@ -13,7 +13,6 @@ import hogwild
 from hogwild.config import read_file, resolve
 from hogwild.workloads.eqa.task import Eqa
 from hogwild.workloads.ranking import rank_of
-from tests.launching import warm  # noqa: F401
 from tests.workloads.commands import command
 from tests.workloads.eqa import upstream
 
@@ -172,7 +171,6 @@ def test_damaged_data_is_named_and_no_row_is_dropped(folder, damage, message):
         whole(prepared(folder).train_data())
 
 
-@pytest.mark.usefixtures("warm")
 def test_a_frame_that_a_loader_finds_corrupt_ends_the_run_and_is_named(folder, tmp_path):
     flip_a_bit(folder)
     with pytest.raises(hogwild.InputError, match="'h0': frame 4 is corrupt"):

@@ -9,7 +9,6 @@ import hogwild
 from hogwild import InputError
 from hogwild.workloads.seq2seq import generated
 from hogwild.workloads.seq2seq.task import Seq2Seq
-from tests.launching import warm  # noqa: F401
 from tests.workloads.commands import command
 
 PAIRS = [("a b c", "c b a"), ("b", "b"), ("c a", "a c"), ("", ""), ("a a b c", "c b a a")]
@@ -39,7 +38,6 @@ def fit(task, run_dir, **settings):
     return hogwild.fit(task, workers=0, run_dir=run_dir, log={"quiet": True}, **settings)
 
 
-@pytest.mark.usefixtures("warm")
 def test_names_that_the_vocabulary_lacks_are_copied_by_two_ranks_and_by_predict(tmp_path):
     run, new = tmp_path / "run", tmp_path / "new.txt"
     command("launch", "--task", "seq2seq", "--workers", 2, "--run-dir", run)

@@ -10,7 +10,6 @@ import hogwild
 from hogwild.workloads.tbsm import splits
 from hogwild.workloads.tbsm.metrics import auc
 from hogwild.workloads.tbsm.task import Tbsm
-from tests.launching import warm  # noqa: F401
 from tests.workloads.commands import command
 
 
@@ -35,7 +34,6 @@ def records(run_dir, kind):
     return [record for record in lines if record["kind"] == kind]
 
 
-@pytest.mark.usefixtures("warm")
 def test_two_ranks_learn_the_generated_events(tmp_path):
     flags = ["--workers", 2, "--max-steps", 250, "--set", "task.history=8"]
     command("launch", "--task", "tbsm", *flags, "--run-dir", tmp_path)

@@ -10,7 +10,6 @@ from torch import nn
 import hogwild
 from hogwild.workloads.vcr.model import Block
 from hogwild.workloads.vcr.task import Vcr
-from tests.launching import warm  # noqa: F401
 from tests.workloads.commands import command
 from tests.workloads.vcr.files import record, write, write_data
 
@@ -40,7 +39,6 @@ def predictions(run_dir, *flags):
     return [json.loads(line) for line in command("predict", run_dir, *flags).splitlines()]
 
 
-@pytest.mark.usefixtures("warm")
 def test_two_ranks_learn_the_generated_scenes_from_their_regions(tmp_path):
     flags = ["--workers", 2, "--epochs", 2, "--set", "task.layers=1"]
     command("launch", "--task", "vcr", *flags, "--run-dir", tmp_path)
