@@ -40,9 +40,6 @@ class Result:
     def as_json(self) -> dict[str, Any]:
         return {"format": FORMAT} | {key: value for key, value in asdict(self).items() if key != "run_dir"}
 
-    def write(self) -> None:
-        write_summary(self)
-
 
 def write_summary(result: Result) -> None:
     write_json(result.run_dir / "summary.json", result.as_json(), durable=result.status != "running")

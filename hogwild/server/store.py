@@ -88,7 +88,7 @@ class Job:
 def _restored(fields: dict[str, Any]) -> Job:
     """As pickle does it, which is many times as fast as matching thirty keywords."""
     job = object.__new__(Job)
-    vars(job).update(fields)
+    object.__setattr__(job, "__dict__", fields)
     return job
 
 
