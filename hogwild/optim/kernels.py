@@ -24,6 +24,7 @@ PARAMETER_COLUMNS = 7
 _SCALE, _COUPLED, _KEEP, _RATE, _B1, _C1, _B2, _C2, _EPS, _FLOOR, _OF_GRAD, _OF_FIRST = range(12)
 SCRATCH_SIZE = 12
 _CHUNK = 4096
+_RAMP = 4.0
 _ROWS_AHEAD = 8
 
 # Under Python's error model a division may raise, and that keeps a loop from being vectorised.
@@ -105,6 +106,8 @@ def _spread(group: np.ndarray, step: int, at_once: float, extra_steps: float, c:
     c[_B1], c[_C1] = 1.0 - 1.0 / steps, gain / steps
     if adam:  # The rate holds the momentum's bias correction, which a gradient does not need.
         gain *= 1.0 - beta ** float(step)
+    else:  # The first gradients are the largest, and here a long momentum would carry them too far.
+        c[_RATE] *= min(1.0, step / (_RAMP * extra_steps))
     c[_OF_GRAD] += at_once * c[_OF_FIRST] * gain
     c[_OF_FIRST] *= 1.0 - at_once
     return True

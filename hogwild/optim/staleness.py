@@ -14,6 +14,7 @@ import numpy as np
 WINDOW_STEPS = 100
 _AT_ONCE = 0.5
 _STEPS_PER_STALENESS = 20.0
+_HARMLESS = 1.0  # That of two ranks. There the lag of a longer momentum does more harm than the staleness.
 _OUTLIER = 16.0
 _NEGLIGIBLE = 1e-3
 
@@ -59,7 +60,9 @@ class Gauge:
 
 def spread(staleness: float, usual: float) -> Spread:
     """For a gradient of that staleness."""
-    return Spread(_AT_ONCE * usual / (1 + usual) / math.sqrt(1 + staleness), _STEPS_PER_STALENESS * usual)
+    if (excess := usual - _HARMLESS) <= 0:
+        return UNCHANGED
+    return Spread(_AT_ONCE * excess / usual / math.sqrt(1 + staleness), _STEPS_PER_STALENESS * excess)
 
 
 def local_share(usual: float) -> float:

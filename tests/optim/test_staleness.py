@@ -54,8 +54,8 @@ def test_a_spread_adam_step_follows_the_formula():
     weight, expected, first, second = Weight("adam", {}, lr=0.1), 0.0, 0.0, 0.0
     for step, (grad, own) in enumerate([(1.0, 0), (-2.0, 15), (0.5, 3)], 1):
         assert weight.step(grad, staleness.spread(own, 3.0))
-        at_once = 0.5 * (3 / 4) / math.sqrt(1 + own)
-        first += (grad - first) / (10 + 20 * 3)
+        at_once = 0.5 * (2 / 3) / math.sqrt(1 + own)
+        first += (grad - first) / (10 + 20 * 2)
         second += (grad**2 - second) * 0.001
         direction = at_once * grad + (1 - at_once) * first / (1 - 0.9**step)
         expected -= 0.1 * direction / math.sqrt(second / (1 - 0.999**step))
@@ -77,13 +77,26 @@ def test_a_steady_gradient_moves_the_weights_as_fast_as_ever(rule, arguments):
 def test_it_settles_where_late_gradients_make_the_weights_swing():
     def distance(spread):
         weight, read = Weight("sgd", {"momentum": 0.9}, lr=0.03, start=1.0), deque([1.0] * 8, 8)
-        for _ in range(800):
+        for _ in range(1200):
             weight.step(read[0], spread)
             read.append(weight.value)
         return max(map(abs, read))
 
     assert distance(staleness.UNCHANGED) > 100
     assert distance(staleness.spread(7, 7.0)) < 0.01
+
+
+def test_two_ranks_keep_their_optimisers_rule():
+    assert staleness.spread(5, 1.0) == staleness.UNCHANGED != staleness.spread(5, 1.1)
+
+
+def test_sgds_rate_rises_while_its_long_momentum_fills():
+    weight, speeds = Weight("sgd", {"momentum": 0.5, "dampening": 0.5}), []
+    for _ in range(100):
+        before = weight.value
+        weight.step(1.0, staleness.Spread(at_once=1.0, extra_steps=20))
+        speeds.append(before - weight.value)
+    assert [speeds[step - 1] for step in (20, 40, 80, 100)] == pytest.approx([0.25, 0.5, 1, 1], rel=1e-4)
 
 
 @pytest.mark.parametrize("beta2", [0.9, 0.98, 0.999])
@@ -144,7 +157,7 @@ def test_off_ignores_staleness(tmp_path):
     off, plain = train(tmp_path / "off", sync={"staleness": "off"})
     auto, weights = train(tmp_path / "auto")
     assert (off.staleness["mean"], off.staleness_remedy) == (3, None)
-    assert auto.staleness_remedy == pytest.approx({"steps": 13, "at_once": 3 / 16, "extra_steps": 60})
+    assert auto.staleness_remedy == pytest.approx({"steps": 13, "at_once": 1 / 6, "extra_steps": 40})
     assert not torch.equal(weights["0.weight"], plain["0.weight"])
 
 
@@ -183,9 +196,9 @@ def test_a_checkpoint_from_before_the_remedy_loads():
 
 
 def take_turns(rank, model, optimizer):
-    """Two ranks' worth of steps: the twin shares all that another process's copy would."""
-    twin = ForkingPickler.loads(ForkingPickler.dumps(optimizer))
-    for each in [optimizer, twin] * 3:
+    """Four ranks' worth of steps: a twin shares all that another process's copy would."""
+    twins = [ForkingPickler.loads(ForkingPickler.dumps(optimizer)) for _ in range(3)]
+    for each in [optimizer, *twins] * 2:
         for parameter in each.param_groups[0]["params"]:
             parameter.grad = torch.ones_like(parameter)
         each.step()
@@ -201,7 +214,7 @@ def test_shared_optimisers_use_it_only_when_asked(tmp_path):
 
     (unasked, plain), (asked, bias) = run("default"), run("auto", staleness="auto")
     assert unasked is None
-    assert asked["steps"] == 5
+    assert asked["steps"] == 5  # The mean staleness passes 1 at the fourth of eight.
     assert bias != plain
 
 
