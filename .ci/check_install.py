@@ -92,7 +92,7 @@ def check_server(user):
             assert files and all(fetch(f"{url}/{name}", timeout=60).read() for name in files)
             assert fetch(f"{url}/static/plotly.min.js", timeout=60).read()
             user.types("hogwild", "submit", "--task", "images", "--workers", 1, "--max-steps", 5)
-            user.types("hogwild", "wait", 1, "--timeout", 600)
+            user.types("hogwild", "wait", 1, "--timeout-s", 600)
         finally:
             server.terminate()
 

@@ -199,7 +199,7 @@ class Sync(Table):
     local_steps: Count = 1
     """Private updates that a replica makes before it pushes their sum, as one step."""
     staleness: Literal["auto", "off"] = "auto"
-    """`auto` spreads stale gradients over later steps, by measured staleness. It leaves one or two ranks alone."""
+    """`auto` spreads stale gradients over later steps, where staleness is over that of two ranks."""
 
 
 class Compute(Table):
