@@ -1,13 +1,12 @@
 """What every test gets: its own lease folder, a seed, one thread, a warm fork server, and a GPU or a skip."""
 
 import random
-from functools import cache
 
 import numpy as np
 import pytest
 import torch
 
-from hogwild.launch.children import FORK_SERVER, Children
+from tests.launching import kept_children
 
 
 def pytest_collection_modifyitems(items):
@@ -31,16 +30,6 @@ def seeded():
     torch.manual_seed(0)
     np.random.seed(0)
     random.seed(0)
-
-
-class KeptChildren(Children):
-    """Its fork server outlives each run. The server's lifeline ends it with this process."""
-
-    def close(self):
-        self.end([child for child in self.living if child.role != FORK_SERVER])
-
-
-kept_children = cache(KeptChildren)
 
 
 @pytest.fixture(autouse=True)

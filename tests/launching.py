@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,6 +17,7 @@ import pytest
 import torch
 
 from hogwild.cli.main import main
+from hogwild.launch.children import FORK_SERVER, Children
 from hogwild.runs.importer import _Importer
 from hogwild.runs.live import read_status
 
@@ -43,6 +45,16 @@ def messages(run_dir, event):
 def assert_same_weights(first, second):
     assert first.keys() == second.keys()
     assert [key for key in first if not torch.equal(first[key], second[key])] == []
+
+
+class KeptChildren(Children):
+    """Its fork server outlives each run. The server's lifeline ends it with this process."""
+
+    def close(self):
+        self.end([child for child in self.living if child.role != FORK_SERVER])
+
+
+kept_children = cache(KeptChildren)
 
 
 def run_here(*arguments):

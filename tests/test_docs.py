@@ -55,6 +55,8 @@ def test_the_examples_run_and_each_command_is_understood(page, tmp_path, monkeyp
         assert_understood(words)
         if is_quick(words):
             shortened = ["--max-steps", number] if words[0] == "launch" else []
+            if "seq2seq" in words:  # An untrained model's outputs never end.
+                shortened += ["--set", "task.max_length=3"]
             assert run_here(*words, *shortened) == 0, capsys.readouterr().err
 
 

@@ -85,7 +85,9 @@ class Progress(ExitStack):
         parts = [f"step {result.steps:,}" + (f" of {self._total:,}" if self._total else "")]
         if result.samples:
             parts.append(f"{format_speed(result.samples_per_s)} samples/s")
-        if self._total and self._first and result.steps > self._first[1]:
+        if result.steps == self._total:
+            parts.append("scoring and saving")
+        elif self._total and self._first and result.steps > self._first[1]:
             step_s = (result.train_seconds - self._first[0]) / (result.steps - self._first[1])
             parts.append(f"ETA {_clock(step_s * max(0, self._total - result.steps))}")
         return ", ".join(parts)
