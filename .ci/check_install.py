@@ -79,7 +79,7 @@ def check_training(user):
         assert (summary["status"], summary["steps"]) == ("finished", 20) and summary["eval"], summary
     assert list(user.home.rglob("kernels.*.nbi")), "The kernels were not cached in the user's home."
     user.types("hogwild", "report", *TASKS, "-o", "report.html")
-    assert "[server]" in user.types("hogwild", "serve", status=2)
+    assert re.search(r"pip install .*fastapi", user.types("hogwild", "serve", status=2))
 
 
 def check_server(user):

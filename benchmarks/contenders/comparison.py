@@ -221,6 +221,8 @@ def disturbance_notes(rows: Iterable[Row]) -> list[str]:
         used = [row["others_cores"] for row in case if "others_cores" in row]
         if used and (median := spread(used).median) > MAX_OTHERS_CORES:
             notes.append(f"Warning: other programs used {median:.1f} cores during {name}. Measure it again.")
+        elif used and max(used) > 3 * MAX_OTHERS_CORES:
+            notes.append(f"Other programs disturbed a round of {name}, which widens its ranges.")
     return notes
 
 

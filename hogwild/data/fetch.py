@@ -27,11 +27,23 @@ def fetcher(data: Any, task: Task) -> Fetch:
         return lambda indices: task.collate(data.__getitems__(indices.tolist()))
     if not overrides(task, "collate"):
         if type(data).__getitem__ is TensorDataset.__getitem__:
-            columns = [_selector(tensor) for tensor in data.tensors]
-            return lambda indices: [select(indices) for select in columns]
+            return _Columns(data)
         if isinstance(data, Tensor):
             return _selector(data)
     return lambda indices: task.collate([data[index] for index in indices.tolist()])
+
+
+class _Columns:
+    def __init__(self, data: TensorDataset) -> None:
+        self._data = data
+        self._tensors: tuple[Tensor, ...] = ()
+        self._selectors: list[Fetch] = []
+
+    def __call__(self, indices: np.ndarray) -> list[Tensor]:
+        tensors = self._data.tensors
+        if list(map(id, tensors)) != list(map(id, self._tensors)):  # A task may swap them between epochs.
+            self._tensors, self._selectors = tuple(tensors), list(map(_selector, tensors))
+        return [select(indices) for select in self._selectors]
 
 
 def _selector(tensor: Tensor) -> Fetch:

@@ -28,10 +28,13 @@ def widen_thread_pools() -> None:
 
     from hogwild.launch.placement import allowed_cores, physical_core
 
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    threads = (asked.isdecimal() and int(asked)) or len(set(map(physical_core, allowed_cores())))
-    torch.set_num_threads(threads)
-    threadpool_limits(threads, "blas")
+    def asked(name: str) -> int:
+        value = os.environ.get(name, "")
+        return int(value) if value.isdecimal() else 0
+
+    threads = asked("OMP_NUM_THREADS") or len(set(map(physical_core, allowed_cores())))
+    torch.set_num_threads(asked("MKL_NUM_THREADS") or threads)
+    threadpool_limits(asked("OPENBLAS_NUM_THREADS") or threads, "blas")
 
 
 @contextmanager

@@ -40,7 +40,9 @@ def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 @cache
 def _digest(*modules: ModuleType) -> str:
     sources = b"".join(Path(module.__file__).read_bytes() for module in modules if module.__file__)
-    return hashlib.blake2b(sources, digest_size=4).hexdigest()
+    # A constant may be derived from a module that the kernel's own does not import.
+    numbers = [item for module in modules for item in vars(module).items() if type(item[1]) in (int, float)]
+    return hashlib.blake2b(sources + repr(numbers).encode(), digest_size=4).hexdigest()
 
 
 @cache

@@ -90,3 +90,13 @@ class Batched(torch.utils.data.Dataset):
 def test_a_batch_is_what_a_data_loader_gives(data):
     (expected,) = DataLoader(data, batch_sampler=[[4, 0, 5]])
     torch.testing.assert_close(fetcher(data, hogwild.Task())(np.array([4, 0, 5])), expected)
+
+
+def test_a_batch_follows_tensors_that_the_task_swaps_or_writes():
+    data = TensorDataset(torch.zeros(2, dtype=torch.int64))
+    fetch, first = fetcher(data, hogwild.Task()), np.array([0])
+    assert fetch(first) == [0]
+    data.tensors = (torch.ones(2, dtype=torch.int64),)
+    assert fetch(first) == [1]
+    data.tensors[0].fill_(2)
+    assert fetch(first) == [2]

@@ -18,7 +18,8 @@ print(offset(), sum(offset.stats.cache_hits.values()))
 
 def run(folder, offset, **environment):
     (folder / "upgraded").mkdir(exist_ok=True)
-    (folder / "upgraded/layout.py").write_text(f"OFFSET = {offset}\n")
+    (folder / "upgraded/limits.py").write_text(f"MOST = {offset}\n")
+    (folder / "upgraded/layout.py").write_text("from upgraded.limits import MOST\nOFFSET = MOST\n")
     if not (folder / "upgraded/kernel.py").exists():
         (folder / "upgraded/kernel.py").write_text(KERNEL)
     inherited = {key: value for key, value in os.environ.items() if key != "NUMBA_CACHE_DIR"}
@@ -32,7 +33,7 @@ def run(folder, offset, **environment):
     )
 
 
-def test_a_kernel_is_cached_until_a_module_that_it_imports_changes(tmp_path):
+def test_a_kernel_is_cached_until_a_constant_that_it_imports_changes(tmp_path):
     assert [run(tmp_path, offset).stdout for offset in (1, 1, 2)] == ["1 0\n", "1 1\n", "2 0\n"]
 
 
