@@ -106,7 +106,8 @@ def main():
         folder, checkout = Path(scratch), Path(scratch, "checkout")
         folder.chmod(0o755)
         run("git", "clone", "--quiet", ROOT, checkout)
-        source = f"git+{checkout.as_uri()}" if arguments.from_git else build_wheel(checkout, folder).as_uri()
+        url = f"git+file://localhost{checkout}"  # An older pip takes a URL without a host for a path.
+        source = url if arguments.from_git else build_wheel(checkout, folder).as_uri()
         user = Stranger(folder, arguments.torch)
         user.install(f"hogwild @ {source}")
         check_training(user)
