@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, MutableMapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,34 +28,14 @@ def fetcher(data: Any, task: Task) -> Fetch:
         return lambda indices: task.collate(data.__getitems__(indices.tolist()))
     if not overrides(task, "collate"):
         if type(data).__getitem__ is TensorDataset.__getitem__:
-            return _Columns(data)
+            return lambda indices: [_select(tensor, indices) for tensor in data.tensors]
         if isinstance(data, Tensor):
-            return _selector(data)
+            return partial(_select, data)
     return lambda indices: task.collate([data[index] for index in indices.tolist()])
 
 
-class _Columns:
-    def __init__(self, data: TensorDataset) -> None:
-        self._data = data
-        self._tensors: tuple[Tensor, ...] = ()
-        self._selectors: list[Fetch] = []
-
-    def __call__(self, indices: np.ndarray) -> list[Tensor]:
-        tensors = self._data.tensors
-        if list(map(id, tensors)) != list(map(id, self._tensors)):  # A task may swap them between epochs.
-            self._tensors, self._selectors = tuple(tensors), list(map(_selector, tensors))
-        return [select(indices) for select in self._selectors]
-
-
-def _selector(tensor: Tensor) -> Fetch:
-    """numpy is several times quicker for ids and labels. Matrices of floats keep torch's alignment, on
-    which the last digit of a product can depend."""
-    plain = type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided
-    small = tensor.dtype is torch.int64 or (tensor.dtype is torch.float32 and tensor.ndim == 1)
-    if plain and small and tensor.is_contiguous() and not tensor.requires_grad:
-        take = tensor.numpy().take
-        return lambda indices: torch.from_numpy(take(indices, 0))
-    return lambda indices: tensor.index_select(0, torch.from_numpy(indices))
+def _select(tensor: Tensor, indices: np.ndarray) -> Tensor:
+    return tensor.index_select(0, torch.from_numpy(indices))
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:

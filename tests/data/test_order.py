@@ -100,3 +100,7 @@ def test_a_batch_follows_tensors_that_the_task_swaps_or_writes():
     assert fetch(first) == [1]
     data.tensors[0].fill_(2)
     assert fetch(first) == [2]
+    data.tensors[0].data = torch.full((2,), 3)
+    assert fetch(first) == [3]
+    data.tensors[0].share_memory_().fill_(4)
+    assert fetch(first) == [4]
