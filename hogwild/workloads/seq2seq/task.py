@@ -146,7 +146,7 @@ class Seq2Seq(Task):
         for batch in batches:
             if not tokens:
                 self._require_targets(batch["text"])
-            blank += int((batch["text"].targets.lengths == 0).sum())
+            blank += int((batch["text"].targets.lengths[batch["rows"]] == 0).sum())
             nats += self.step(model, batch)["nll_sum"].item()
             tokens += batch["tokens"]
             rows += self.predict(model, batch) if decoding else []

@@ -128,6 +128,13 @@ def test_blank_targets_as_in_finds_folders_are_not_scored(data):
             use()
 
 
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_the_count_of_blank_targets_does_not_follow_the_batch_size(data, tmp_path, capsys, batch_size):
+    write_pairs(data, "val", [("a", ""), ("b", "b"), ("c", "")])
+    fit(Seq2Seq(data=data, **SMALL), tmp_path / "run", max_steps=1, batch_size=batch_size)
+    assert "Warning: 2 scored pairs have an empty target" in capsys.readouterr().err
+
+
 def test_a_val_split_that_is_asked_for_must_be_there(data):
     with pytest.raises(InputError, match="no val split"):
         prepared(data=data / "train.src", eval_split="val").train_data()
