@@ -126,7 +126,7 @@ def _torch_on_gpus(visible: int) -> Finding:
 
 
 def _memory() -> Iterator[Finding]:
-    from hogwild.launch import memory
+    from hogwild.readers import memory
 
     yield Finding(
         "memory",

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import psutil
 
-from hogwild.launch import gpus, memory
+from hogwild.launch import gpus
 from hogwild.launch.placement import allowed_cores
+from hogwild.readers import memory
 from hogwild.server.allocation import Capacity, Outsiders
 
 MIB = 2**20

@@ -5,9 +5,9 @@ import json
 from dataclasses import dataclass
 
 import numpy as np
-import psutil
 
 import hogwild
+from hogwild.readers.memory import available_bytes
 from hogwild.workloads.tbsm.events import Events
 from hogwild.workloads.tbsm.samples import Samples
 
@@ -160,7 +160,7 @@ def _pairs(users: np.ndarray, items: np.ndarray) -> np.ndarray:
 
 
 def _allocate(samples: int, times: int) -> np.ndarray:
-    size_bytes, free_bytes = 3 * samples * times * 4, psutil.virtual_memory().available
+    size_bytes, free_bytes = 3 * samples * times * 4, available_bytes()
     if size_bytes > free_bytes / 2:
         raise hogwild.InputError(
             f"{samples:,} samples take {size_bytes / 2**30:.1f} GiB, over half of the free memory. "

@@ -1,6 +1,6 @@
 import pytest
 
-from hogwild.launch import memory
+from hogwild.readers import memory
 
 MB = 2**20
 
