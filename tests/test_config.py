@@ -42,6 +42,25 @@ def test_a_bad_file_is_named(content, message, tmp_path):
         config.read_file(tmp_path / "bad.toml")
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("# lr = 1", " has no settings"),
+        ('lr = "high"', ": lr = 'high' should be"),
+        ("optim.clipnorm = 1", ": Unknown config key 'optim.clipnorm'"),
+    ],
+)
+def test_bad_settings_name_their_file(content, message, tmp_path):
+    (tmp_path / "bad.toml").write_text(content)
+    with pytest.raises(InputError, match=rf"bad\.toml{message}"):
+        config.read_settings(tmp_path / "bad.toml")
+
+
+def test_a_file_may_need_a_flag_to_be_whole(tmp_path):
+    (tmp_path / "part.toml").write_text("resume = true")
+    assert config.read_settings(tmp_path / "part.toml") == {"resume": True}
+
+
 @seeded
 @given(content=damaged(TEXT.encode()) | damaged(TEXT.encode("utf-16")))
 def test_a_damaged_file_is_read_or_named(content, tmp_path):

@@ -52,10 +52,10 @@ def settings_from(
     """What the user has given, as nested tables: flags on top of the config file."""
     named = {key: value for key, value in flags.items() if value is not None and value is not False}
     return config.combine(
-        config.read_file(config_file) if config_file else {},
+        config.read_settings(config_file, besides=["mdl"]) if config_file else {},
         config.parse_assignments(assignments),
         {key: value for key, value in named.items() if value != ()},
-        {"task.name": task} if task else {},
+        {"task.name": task} if task is not None else {},
     )
 
 

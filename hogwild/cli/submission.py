@@ -98,7 +98,7 @@ def _config_text(settings: Mapping[str, Any]) -> str:
 
 
 def task_name(settings: Mapping[str, Any]) -> str:
-    return str(config.flatten(settings).get("task.name") or DEFAULT_TASK)
+    return str(config.flatten(settings).get("task.name", DEFAULT_TASK))
 
 
 def checked(settings: Mapping[str, Any], wishes: Wishes, *, quiet: bool = False) -> config.Config:

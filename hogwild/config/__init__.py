@@ -1,7 +1,14 @@
 """The settings of a run: one frozen, typed schema, and the layers of values that are merged into it."""
 
 from hogwild.config.dotted import flatten, nest, plain
-from hogwild.config.layers import MAX_FILE_BYTES, combine, parse_assignments, read_file, resolve
+from hogwild.config.layers import (
+    MAX_FILE_BYTES,
+    combine,
+    parse_assignments,
+    read_file,
+    read_settings,
+    resolve,
+)
 from hogwild.config.schema import (
     MAX_WORKERS,
     Cluster,
@@ -36,6 +43,7 @@ __all__ = [
     "parse_assignments",
     "plain",
     "read_file",
+    "read_settings",
     "resolve",
     "validate",
 ]

@@ -2,12 +2,12 @@
 
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from hogwild.config.dotted import flatten, merge, nest
-from hogwild.config.schema import Config, Hyperparameters, validate
+from hogwild.config.schema import Config, Hyperparameters, own_problems, validate
 from hogwild.errors import InputError
 from hogwild.readers.text import excerpt, line_error, read_text
 
@@ -27,6 +27,15 @@ def read_file(path: Path) -> dict[str, Any]:
         line = excerpt(text.split("\n")[int(number) - 1])
         fix = 'Write key = value, once for each key, with text in straight quotes: name = "images".'
         raise line_error(path, int(number), f"{line} is not valid TOML ({reason}, {column}). {fix}") from None
+
+
+def read_settings(path: Path, besides: Collection[str] = ()) -> dict[str, Any]:
+    """A config file's values, each of them valid. `besides` are tables that the caller checks itself."""
+    if not (values := read_file(path)):
+        raise InputError(f"{path} has no settings. Save some in it, or leave it out.")
+    if problems := own_problems({key: value for key, value in nest(values).items() if key not in besides}):
+        raise InputError("\n".join(f"{path}: {problem}" for problem in problems))
+    return values
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

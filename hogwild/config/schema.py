@@ -21,6 +21,7 @@ Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
 
 
 def _gpu_list(value: Any) -> Any:
@@ -254,13 +255,13 @@ class Config(Table):
     """The learning rate."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the initial weights, the order of the data and each step's random numbers."""
-    run_dir: str | None = None
+    run_dir: Name | None = None
     """The run folder. Default: a new one under `runs/`."""
     resume: bool = False
     """Carry on from the newest checkpoint in `run_dir`, or start afresh if there is none."""
     allow_change: list[str] = []
     """Keys that a resume may change, beside workers, devices, limits and logging."""
-    init: str | None = None
+    init: Name | None = None
     """A run folder or weights file to start from."""
     max_restarts: Natural = 10
     """Replaced processes allowed within `restart_window_s`."""
@@ -320,6 +321,15 @@ def validate(values: Mapping[str, Any]) -> Config:
         raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
 
 
+def own_problems(values: Mapping[str, Any]) -> list[str]:
+    """What is wrong with one layer of values, whatever the other layers hold."""
+    try:
+        Config.model_validate(_without_none(values, Config))
+    except ValidationError as error:
+        return [_explain(problem) for problem in error.errors() if problem["loc"]]
+    return []
+
+
 def tables_of(schema: type[Table]) -> dict[str, type[Table]]:
     fields = {name: field.annotation for name, field in schema.model_fields.items()}
     return {name: kind for name, kind in fields.items() if isinstance(kind, type) and issubclass(kind, Table)}
@@ -348,6 +358,8 @@ def _explain(problem: Any) -> str:
             key += f".{next(iter(problem['input']))}"
         moved = [known for known in keys() if known.rpartition(".")[2] == key.rpartition(".")[2]]
         return f"Unknown config key {key!r}. {suggest(key, moved or keys())}"
+    if problem["type"] == "string_too_short":
+        return f"{key} is empty. Give it a value, or leave it out."
     if problem["type"] == "value_error":
         return f"{problem['ctx']['error']}."
     if problem["type"] in ("model_type", "dict_type"):

@@ -20,7 +20,7 @@ def task_name(settings: Mapping[str, Any], tasks: Mapping[str, str], default: st
     table = settings.get("task") or {}
     if not isinstance(table, Mapping):
         raise InputError(f'task = {table!r} should be a table. Write task.name = "{table}".')
-    name = table.get("name") or default
+    name = default if table.get("name") is None else table["name"]
     if not isinstance(name, str) or (name not in tasks and not all(name.rpartition(":")[::2])):
         hint = (
             f"Name its class too, as in {name}:MyTask."

@@ -83,6 +83,11 @@ def test_flags_beat_the_file_which_beats_the_task_and_the_stored_config_repeats_
         ("--task own.py:Won", "Did you mean 'Own'"),
         ("--task absent.py:Own", "absent.py does not exist"),
         ("--task absent.module:Own", "'absent.module' was not found"),
+        ("--task=", "Unknown task ''"),  # As an unset shell variable gives.
+        ("--set task.name=", "Unknown task ''"),
+        ("--run-dir=", "run_dir is empty"),
+        ("--init=", "init is empty"),
+        ("--optimizer=", "optimizer"),
         ("--workers -1", "workers = -1 should be"),
         ("--gpus 63", "GPU"),
         ("--resume", "--run-dir"),
