@@ -1,11 +1,9 @@
 """Hosts on loopback: under a real torchrun or, where it plays no part, with the variables that it sets."""
 
 import shutil
-import socket
 from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
-import pytest
 
 import hogwild
 from hogwild.runs.summary import read_summary
@@ -13,15 +11,6 @@ from tests.launching import ROOT, TASKS, assert_same_weights, command, messages,
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 LAUNCH = "-m hogwild launch --resume"
-
-
-@pytest.fixture
-def port():
-    """Bound but not listening, so that the first host can take it and no other test is given it."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
 
 
 def torchrun(folder, port, flags, restarts=0, first=False):
@@ -121,6 +110,14 @@ def test_a_stored_run_resumes_exactly_and_sigterm_to_every_process_leaves_a_chec
     assert read_summary(run_dir).status == "stopped"
     assert_same_weights(weights, hogwild.load_state_dict(run_dir / "hosts/1"))
     assert (weights["tally"] == 1).all()
+
+
+def test_a_long_interval_leaves_only_the_first_round_and_those_that_end_the_run(tmp_path, port):
+    flags = f"--task {TASKS}:Line --workers 1 --epochs 4 --set task.pause_s=0.05 --run-dir {tmp_path}/run"
+    with launchers(tmp_path, port, *[f"{flags} --set cluster.interval_s=1000"] * 2) as started:
+        assert [each.wait() for each in started] == [0, 0], started[0].output + started[1].output
+    assert sum(record["rounds"] for record in records(tmp_path / "run", "exchange")) == 2
+    assert (hogwild.load_state_dict(tmp_path / "run")["tally"][:4] == 1).all()
 
 
 def test_hosts_that_differ_are_refused(tmp_path, port):
