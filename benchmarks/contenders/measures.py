@@ -87,10 +87,7 @@ def startup(contender: str, settings: Mapping[str, Any]) -> Row:
     """Seconds from the command, in a fresh interpreter, until every rank has finished a step; and summed
     PSS a moment later."""
     with start(contender, {**settings, **ENDLESS, "log.every_steps": 1}, cold=True) as started:
-        logs = rank_logs(started, rank_count(contender, settings))
-        for _ in polling(started):
-            if all(log.records or log.refresh() for log in logs):
-                break
+        logs = wait_for_records(started, rank_count(contender, settings))
         time.sleep(SETTLE_S)
         sizes = tree_pss(started.pid)
         return {
@@ -127,9 +124,10 @@ def or_crash(measure: Callable[..., Row], *arguments: Any) -> Row:
         return {"crashed": str(crash)}
 
 
-def wait_for_records(started: Started, ranks: int) -> None:
-    """Returns once every rank has logged a record."""
+def wait_for_records(started: Started, ranks: int, count: int = 1) -> list[Log]:
+    """The ranks' logs, once each has this many records."""
     logs = rank_logs(started, ranks)
     for _ in polling(started):
-        if all(log.refresh() for log in logs):
-            return
+        if all(len(log.records) >= count or len(log.refresh()) >= count for log in logs):
+            break
+    return logs

@@ -33,10 +33,8 @@ class Runner(ExitStack):
         leases = {"HOGWILD_LEASE_DIR": self.enter_context(tempfile.TemporaryDirectory(prefix="hogwild-"))}
         self._started = start(self._contender, self._settings, environment=leases)
         self.enter_context(self._started)
-        self._logs = measures.rank_logs(self._started, measures.rank_count(self._contender, self._settings))
-        for _ in measures.polling(self._started):
-            if all(len(log.refresh()) > 1 for log in self._logs):
-                break
+        ranks = measures.rank_count(self._contender, self._settings)
+        self._logs = measures.wait_for_records(self._started, ranks, count=2)
         self._pause()
         return {}
 

@@ -34,7 +34,7 @@ def defaults(kind: type[Task]) -> dict[str, Any]:
 
 
 def create(kind: type[Task], options: Mapping[str, Any]) -> Task:
-    named, usual = _named(kind), defaults(kind)
+    named, usual, hints = _named(kind), defaults(kind), _hints(kind)
     open_ended = any(p.kind == p.VAR_KEYWORD for p in inspect.signature(kind.__init__).parameters.values())
     for key in () if open_ended else sorted(options.keys() - named.keys()):
         raise InputError(f"{kind.__name__} has no option task.{key}. {suggest(key, named)}")
@@ -42,7 +42,7 @@ def create(kind: type[Task], options: Mapping[str, Any]) -> Task:
         if parameter.default is parameter.empty and key not in options:
             raise InputError(f"{kind.__name__} needs the option {key}. Give it with --set task.{key}=VALUE.")
     arguments = {
-        key: _converted(kind, key, value)
+        key: _converted(hints.get(key, Any), key, value)
         for key, value in options.items()
         if key not in usual or repr(value) != repr(usual[key])
     }
@@ -57,19 +57,23 @@ def create(kind: type[Task], options: Mapping[str, Any]) -> Task:
 def takes(kind: type[Task], key: str, value: Any) -> bool:
     """Whether the option's annotation allows the value."""
     try:
-        _converted(kind, key, value)
+        _converted(_hints(kind).get(key, Any), key, value)
     except InputError:
         return False
     return True
 
 
-def _converted(kind: type[Task], key: str, value: Any) -> Any:
-    """JSON's rules turn a list into a tuple and a string into a path, but never "3" into 3."""
+def _hints(kind: type[Task]) -> dict[str, Any]:
+    """Each option's annotation, or else the type of its default."""
+    hints = {key: _BY_DEFAULT.get(type(value), Any) for key, value in defaults(kind).items()}
     try:
-        hint: Any = typing.get_type_hints(kind.__init__, include_extras=True).get(key)
+        return hints | typing.get_type_hints(kind.__init__, include_extras=True)
     except NameError:  # They name something that is imported for type checkers only.
-        hint = None
-    hint = hint or _BY_DEFAULT.get(type(defaults(kind).get(key)), Any)
+        return hints
+
+
+def _converted(hint: Any, key: str, value: Any) -> Any:
+    """JSON's rules turn a list into a tuple and a string into a path, but never "3" into 3."""
     try:
         return TypeAdapter(hint).validate_json(json.dumps(value, default=str), strict=True)
     except PydanticUserError:  # A class of the user's own.

@@ -1,7 +1,7 @@
 """Compiling kernels with numba, once for each install and user."""
 
 import hashlib
-import sys
+import logging
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -11,6 +11,8 @@ from typing import Any
 from numba import njit
 
 from hogwild.shared import intrinsics
+
+log = logging.getLogger(__name__)
 
 
 def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -47,8 +49,7 @@ def _digest(*modules: ModuleType) -> str:
 
 @cache
 def _say_uncached() -> None:
-    print(
+    log.warning(
         "There is no writable folder to keep hogwild's kernels in, so each run compiles them anew. "
-        "Set NUMBA_CACHE_DIR to a folder of your own.",
-        file=sys.stderr,
+        "Set NUMBA_CACHE_DIR to a folder of your own."
     )

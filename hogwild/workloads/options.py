@@ -1,13 +1,14 @@
 """The kinds of option that the built-in tasks share, and the check of a task that is made in Python."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, ParamSpec
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 import hogwild
+from hogwild.readers.tables import Column
 
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
@@ -47,3 +48,10 @@ def eval_path(eval_data: str | Path | None, eval_split: EvalSplit) -> Path | Non
             "Remove one, or clear it with an empty value, as in --set task.eval_data="
         )
     return as_path(eval_data or None)
+
+
+def chosen_columns(usual: Mapping[str, Column], given: Mapping[str, Column]) -> dict[str, Column]:
+    """The columns to read, with those that `--column` names in place of the usual ones."""
+    if unknown := sorted(given.keys() - usual.keys()):
+        raise hogwild.InputError(f"--column {unknown[0]} is not read here. Choose from: {', '.join(usual)}.")
+    return {**usual, **given}

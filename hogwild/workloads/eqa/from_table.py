@@ -17,6 +17,7 @@ from hogwild.readers.text import excerpt, line_error
 from hogwild.workloads.eqa import files
 from hogwild.workloads.eqa.build import Question, answer_token, tokenise
 from hogwild.workloads.eqa.frames import Route
+from hogwild.workloads.options import chosen_columns
 from hogwild.workloads.splits import hold_out_groups
 
 COLUMNS: dict[str, Sequence[str]] = {
@@ -79,9 +80,7 @@ def read_routes(folder: Path, table: Path, images: ImageSource, renamed: Mapping
 
 
 def _columns(renamed: Mapping[str, Column], wanted: Sequence[str]) -> dict[str, Column]:
-    if unknown := sorted(renamed.keys() - set(wanted)):
-        raise hogwild.InputError(f"--column {unknown[0]} is not read here. Choose from: {', '.join(wanted)}.")
-    return {key: renamed.get(key, COLUMNS[key]) for key in wanted}
+    return chosen_columns({key: COLUMNS[key] for key in wanted}, renamed)
 
 
 def _find_images(cell: Any, images: ImageSource, path: Path, line: int) -> list[str]:

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-import hogwild
 from hogwild.readers.tables import Column, read_table
 from hogwild.readers.text import excerpt, line_error
+from hogwild.workloads.options import chosen_columns
 from hogwild.workloads.tbsm.times import Times, looks_like_time
 
 logger = logging.getLogger(__name__)
@@ -54,9 +54,7 @@ def read_events(
     """`given` has the name or place of any column that has not one of the usual names. With `items`, the
     categories come from that table."""
     given = given or {}
-    if unknown := sorted(given.keys() - NAMES.keys()):
-        raise hogwild.InputError(f"--column {unknown[0]} is not read here. Choose from: {', '.join(NAMES)}.")
-    columns: dict[str, Column] = {**NAMES, **given}
+    columns = chosen_columns(NAMES, given)
     category_of = _read_categories(items, columns) if items else None
     if category_of is not None:
         del columns["category"]
