@@ -1,4 +1,5 @@
 import tomllib
+from functools import reduce
 
 import pytest
 import tomli_w
@@ -6,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hogwild import InputError, config
+from hogwild.runs.folder import write_config
 from tests.properties import damaged, seeded
 
 TEXT = 'lr = 0.5\n# é\n[task]\ndata = "café"\n'
@@ -117,8 +119,57 @@ def test_a_tasks_defaults_give_way():
     ("mode", "names"),
     [
         ("max", "acc val/f1 top5 recall@10 mean_reciprocal_rank rougeL r2"),
-        ("min", "loss rmse mean_rank top1_error"),
+        ("max", "f1-score roc-auc mAP@0.5 top-1 mIoU valAcc"),
+        ("min", "loss rmse mean_rank top1_error f_mse r_mae top_rank layer2 valLoss"),
     ],
 )
 def test_the_direction_of_the_usual_metrics(mode, names):
     assert {config.resolve({}, {"eval.metric": name}).eval.mode for name in names.split()} == {mode}
+
+
+OWN = {"epochs": 3, "max_steps": 100, "optim": {"betas": [0.0, 0.9], "clip_norm": 1.0}}
+OWN |= {"eval": {"metric": "q", "mode": "max", "target": 0.9, "patience": 2}}
+
+
+@pytest.mark.parametrize("key", [key for key in config.keys() if key not in ("task", "epochs", "max_steps")])  # noqa: SIM118
+def test_giving_a_key_the_value_that_it_has_changes_nothing(key):
+    usual = config.resolve(OWN, {})
+    value = reduce(getattr, key.split("."), usual)
+    assert config.resolve(OWN, config.combine({}, {key: value})).model_dump() == usual.model_dump()
+    assert (
+        config.resolve(OWN, config.combine(usual.stored(), {key: value})).model_dump() == usual.model_dump()
+    )
+
+
+@pytest.mark.parametrize(
+    ("layers", "expected"),
+    [
+        ([{"optimizer": "Adam"}], {"optim.betas": [0.0, 0.9]}),
+        ([{"epochs": 50}], {"epochs": 50, "max_steps": None}),
+        ([{"max_steps": "none"}], {"epochs": 3, "max_steps": None}),
+        ([{"eval.metric": "loss"}], {"eval.mode": "min", "eval.target": None}),
+        (
+            [{"eval.mode": "max", "eval.target": 5}, {"eval.metric": "z"}],
+            {"eval.mode": "max", "eval.target": 5},
+        ),
+        (
+            [{"eval.metric": "z", "eval.target": 5}, {"eval.metric": "q"}],
+            {"eval.mode": "max", "eval.target": 0.9},
+        ),
+    ],
+)
+def test_what_else_gives_way_with_a_key(layers, expected):
+    found = config.flatten(config.resolve(OWN, config.combine(*layers)).model_dump())
+    assert {key: found[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize("off", [None, "none"])
+@pytest.mark.parametrize(
+    "key", ["max_steps", "optim.betas", "optim.clip_norm", "eval.target", "eval.patience"]
+)
+def test_a_default_that_was_switched_off_stays_off_in_the_stored_config(key, off, tmp_path):
+    resolved = config.resolve(OWN, {key: off}).replace({"workers": 1})
+    write_config(tmp_path, resolved)
+    again = config.resolve(OWN, config.read_settings(tmp_path / "config.toml"))
+    assert reduce(getattr, key.split("."), again) is None
+    assert again.model_dump() == resolved.model_dump()

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from hogwild.config.dotted import flatten, merge, nest
-from hogwild.config.schema import Config, Hyperparameters, own_problems, validate
+from hogwild.config.schema import Config, Hyperparameters, is_none, own_problems, validate
 from hogwild.errors import InputError
 from hogwild.readers.text import excerpt, line_error, read_text
 
 MAX_FILE_BYTES = 1 << 20
 _DEFAULT_EPOCHS = 10
+_LIMITS = ("epochs", "max_steps")
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -56,19 +57,21 @@ def combine(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Merges layers of values. A later one beats an earlier one, and None restores the default."""
     merged: dict[str, Any] = {}
     for layer in map(nest, layers):
-        metric = flatten(merged).get("eval.metric", "loss")
-        if flatten(layer).get("eval.metric", metric) != metric:
-            merged = merge(merged, {"eval": {"mode": None, "target": None}})  # They were the old metric's.
+        old, new = (flatten(values).get("eval.metric") for values in (merged, layer))
+        if old and new and old != new:  # The direction and the target were the old metric's.
+            merged["eval"] = {k: v for k, v in merged["eval"].items() if k not in ("mode", "target")}
         merged = merge(merged, layer)
     return merged
 
 
 def resolve(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Config:
     """The config for what the user has given, on top of a task's defaults."""
-    defaults, given = nest(defaults), nest(given)
-    if given.get("max_steps") is not None:
-        defaults.pop("epochs", None)
-    if given.get("optimizer", defaults.get("optimizer")) != defaults.get("optimizer"):
+    usual, given = Config(), nest(given)
+    defaults = combine({"optimizer": usual.optimizer, "eval.metric": usual.eval.metric}, defaults)
+    if not all(is_none(given.get(limit)) for limit in _LIMITS):
+        defaults = {key: value for key, value in defaults.items() if key not in _LIMITS}
+    own = str(defaults["optimizer"]).lower()
+    if str(given.get("optimizer") or own).lower() != own:
         # The task chose these for its own optimiser, and another may not even have them.
         specific = set(Hyperparameters.model_fields) - {"weight_decay"}
         defaults["optim"] = {k: v for k, v in defaults.get("optim", {}).items() if k not in specific}

@@ -1,19 +1,22 @@
 """Every config key, with its type, default and meaning; and what to say about a value that does not fit."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from hogwild.config.dotted import merge, nest
+from hogwild.config.direction import usual_mode
+from hogwild.config.dotted import flatten, merge, nest
 from hogwild.errors import InputError, suggest
 
 MAX_WORKERS = 512
 
-_HIGHER_IS_BETTER = {
-    *("acc", "accuracy", "top", "match", "precision", "recall", "f", "auc", "auroc", "map", "iou", "dice"),
-    *("reward", "return", "success", "bleu", "ndcg", "hits", "mrr", "reciprocal", "r", "psnr"),
-}
+NONE = "none"
+"""TOML has no None. This word clears an optional key, and so overrules a task's default."""
+
+_OPEN_TABLES = ("task.", "data.streams.", "optim.args.", "sparse.args.")
+_PATHS = ("run_dir", "init")
 
 Count = Annotated[int, Field(ge=1, lt=2**48)]
 Natural = Annotated[int, Field(ge=0, lt=2**48)]
@@ -117,7 +120,7 @@ class Eval(Table):
     metric: str = "loss"
     """The value that decides best, patience, target, plateau and the order of a sweep."""
     mode: Literal["min", "max"] = "min"
-    """Default: `max` for the usual names of scores, such as `accuracy`, `f1` and `reward`."""
+    """Without it, `max` holds for the usual names of scores, such as `accuracy`, `f1` and `reward`."""
     every_epochs: Natural = 1
     """0 scores only the final weights."""
     every_steps: Count | None = None
@@ -133,12 +136,7 @@ class Eval(Table):
     @classmethod
     def _mode_from_name(cls, values: Any) -> Any:
         if isinstance(values, dict) and "mode" not in values:
-            words = str(values.get("metric", "")).lower().replace("/", "_").split("_")
-            words = [] if {"loss", "error", "err"} & set(words) else words
-            if any(
-                word.rstrip("0123456789@") in _HIGHER_IS_BETTER or word.startswith("rouge") for word in words
-            ):
-                return values | {"mode": "max"}
+            return values | {"mode": usual_mode(str(values.get("metric", "")))}
         return values
 
 
@@ -237,10 +235,11 @@ class Cluster(Table):
 
 
 class Config(Table):
-    """Each is a keyword of `fit`, and has the same name as its flag, where it has one."""
+    """Each but `task` is a keyword of `fit`, and has the same name as its flag, where it has one."""
 
     workers: Annotated[int, Field(ge=0, le=MAX_WORKERS)] | None = None
-    """Ranks. 0 does everything in the calling process. Default: one per core, at most 8."""
+    """Ranks. 0 does everything in the calling process. Default: as many as there are cores for, to 8,
+    and at least one per GPU."""
     gpus: Annotated[list[Natural], BeforeValidator(_gpu_list)] = []
     """GPUs that the ranks take in turn, numbered as this process sees them. Default: the CPU."""
     epochs: Count | None = None
@@ -298,6 +297,10 @@ class Config(Table):
             raise ValueError("resume needs the folder of the run. Give it as run_dir (--run-dir)")
         if self.schedule.kind == "inverse_sqrt" and not self.schedule.warmup_steps:
             raise ValueError("schedule.kind = 'inverse_sqrt' decays from schedule.warmup_steps. Set it")
+        known = [*keys(), *Config.model_fields, "code", "data"]
+        for key in self.allow_change:
+            if key not in known and not key.startswith(_OPEN_TABLES):
+                raise ValueError(f"allow_change names {key!r}, which is not a key. {suggest(key, known)}")
         return self
 
     @property
@@ -307,16 +310,21 @@ class Config(Table):
 
     def replace(self, values: Mapping[str, Any]) -> "Config":
         """A checked copy with some values, given by dotted key, changed."""
-        return validate(merge(self.model_dump(), nest(values)))
+        return validate(merge(self.model_dump(exclude_unset=True), nest(values)))
 
     def stored(self) -> dict[str, Any]:
         """What config.toml holds: all that repeats the run, and nothing that says where it went."""
         return self.model_dump(exclude={"run_dir", "resume", "allow_change"}, exclude_none=True)
 
+    def cleared(self) -> dict[str, Any]:
+        """The keys that were switched off. config.toml holds them too, or a task's defaults would return."""
+        given = flatten(self.model_dump(exclude={"task", *_PATHS}, exclude_unset=True))
+        return nest({key: NONE for key in keys() if key in given and given[key] is None})
+
 
 def validate(values: Mapping[str, Any]) -> Config:
     try:
-        return Config.model_validate(_without_none(values, Config))
+        return Config.model_validate(_with_defaults(values, Config))
     except ValidationError as error:
         raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
 
@@ -324,7 +332,7 @@ def validate(values: Mapping[str, Any]) -> Config:
 def own_problems(values: Mapping[str, Any]) -> list[str]:
     """What is wrong with one layer of values, whatever the other layers hold."""
     try:
-        Config.model_validate(_without_none(values, Config))
+        Config.model_validate(_with_defaults(values, Config))
     except ValidationError as error:
         return [_explain(problem) for problem in error.errors() if problem["loc"]]
     return []
@@ -335,13 +343,21 @@ def tables_of(schema: type[Table]) -> dict[str, type[Table]]:
     return {name: kind for name, kind in fields.items() if isinstance(kind, type) and issubclass(kind, Table)}
 
 
-def _without_none(values: Mapping[str, Any], schema: type[Table]) -> dict[str, Any]:
-    tables = tables_of(schema)
-    return {
-        key: _without_none(value, tables[key]) if key in tables and isinstance(value, Mapping) else value
-        for key, value in values.items()
-        if value is not None or key not in schema.model_fields
-    }
+def _with_defaults(values: Mapping[str, Any], schema: type[Table]) -> dict[str, Any]:
+    """None stays where it is the default, and elsewhere makes way for it."""
+    tables, fields, kept = tables_of(schema), schema.model_fields, dict[str, Any]()
+    for key, value in values.items():
+        if key in tables and isinstance(value, Mapping):
+            kept[key] = _with_defaults(value, tables[key])
+        elif key in fields and fields[key].default is None:
+            kept[key] = None if key not in _PATHS and is_none(value) else value
+        elif value is not None or key not in fields:
+            kept[key] = value
+    return kept
+
+
+def is_none(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.lower() == NONE)
 
 
 def keys() -> list[str]:
@@ -361,7 +377,7 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "string_too_short":
         return f"{key} is empty. Give it a value, or leave it out."
     if problem["type"] == "value_error":
-        return f"{problem['ctx']['error']}."
+        return re.sub(r"(?<![.?])$", ".", str(problem["ctx"]["error"]))
     if problem["type"] in ("model_type", "dict_type"):
         return f"{key} = {problem['input']!r} should be a table: set its keys, as in {key}.KEY=VALUE."
     return f"{key} = {problem['input']!r} {problem['msg'].removeprefix('Input ')}."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from hogwild.config import Config
+from hogwild.config import Config, Schedule, flatten, nest
 from hogwild.data.plan import Plan
 from hogwild.errors import format_bytes
 from hogwild.optim.state import Group
@@ -23,6 +23,15 @@ _ELSEWHERE = {
     "configure_optimizers": "defaults",
 }
 """What other trainers call the members."""
+_READ_BY = {
+    "total_steps": ["linear", "cosine"],
+    "hold": ["linear", "cosine"],
+    "final_scale": ["step", "linear", "cosine", "inverse_sqrt", "plateau"],
+    "step_size": ["step"],
+    "gamma": ["step", "plateau"],
+    "patience": ["plateau"],
+}
+"""The kinds of schedule that read each key."""
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +45,14 @@ def on_task(task: Task) -> None:
         meant = near[0] if near else _ELSEWHERE.get(name)
         if meant not in (None, "context", *defined, *vars(task)):
             log.warning("hogwild does not use %s.%s. Did you mean %r?", type(task).__name__, name, meant)
+
+
+def on_schedule(task: Task, schedule: Schedule) -> None:
+    unasked = flatten(nest(task.defaults))
+    for key, value in schedule.model_dump(exclude_defaults=True).items():
+        kinds = _READ_BY.get(key, [schedule.kind])
+        if schedule.kind not in kinds and value != unasked.get(f"schedule.{key}"):
+            log.warning("schedule.%s has no effect unless schedule.kind is %s.", key, " or ".join(kinds))
 
 
 def on_model(model: nn.Module, groups: Sequence[Group], plan: Plan | None, config: Config) -> None:

@@ -86,6 +86,7 @@ def prepare(task: Task, config: Config, sources: Sources, artifacts: Mapping[str
     if not overrides(task, "step"):
         task.step(None, None)  # Says what is missing.
     advice.on_task(task)
+    advice.on_schedule(task, config.schedule)
     begin(task, config, artifacts)
     prepared = Prepared(task, sources, load_data(task, "train_data"), load_data(task, "val_data"))
     needs = {"eval.patience": config.eval.patience, "eval.target": config.eval.target}

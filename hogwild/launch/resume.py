@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hogwild.config import Config, combine, flatten, keys, validate
-from hogwild.errors import InputError, suggest
+from hogwild.config import Config, combine, flatten, validate
+from hogwild.errors import InputError
 from hogwild.launch.blueprint import Blueprint
 from hogwild.launch.keeper import ENV_SIZES
 from hogwild.metrics import logs
@@ -60,12 +60,6 @@ class Earlier:
         return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
     def require_same(self, config: Config, task_defaults: Mapping[str, Any]) -> None:
-        known = [*keys(), *Config.model_fields, "code", "data"]
-        for key in config.allow_change:
-            if key not in known and not key.startswith(
-                ("task.", "data.streams.", "optim.args.", "sparse.args.")
-            ):
-                raise InputError(f"allow_change names {key!r}, which is not a key. {suggest(key, known)}")
         changes = self._changes(config, task_defaults)
         self._changed = set(changes)
         if refused := [key for key in changes if not _covers([*_FREE, *config.allow_change], key)]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tomli_w
 
-from hogwild.config import Config, read_file
+from hogwild.config import Config, combine, read_file
 from hogwild.errors import InputError
 from hogwild.runs import live
 from hogwild.runs.files import NewerFormat, write_atomically
@@ -87,7 +87,8 @@ def set_aside_attempt(run_dir: Path) -> Path | None:
 
 
 def write_config(run_dir: Path, config: Config) -> None:
-    write_atomically(run_dir / "config.toml", tomli_w.dumps(config.stored()).encode())
+    settings = combine(config.stored(), config.cleared())
+    write_atomically(run_dir / "config.toml", tomli_w.dumps(settings).encode())
 
 
 def read_config(run_dir: Path) -> dict[str, Any]:
@@ -109,5 +110,8 @@ def write_artifacts(run_dir: Path, artifacts: Mapping[str, bytes]) -> None:
         write_atomically(run_dir / "artifacts" / name, content)
 
 
-def read_artifacts(run_dir: Path) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in (run_dir / "artifacts").glob("[!.]*")}
+def read_artifacts(path: Path) -> dict[str, bytes]:
+    """Of a run, given by its folder or by one of its checkpoints."""
+    in_checkpoint = [folder for folder in path.resolve().parents[:2] if folder.name == "checkpoints"]
+    run_dir = in_checkpoint[0].parent if in_checkpoint and not (path / "summary.json").exists() else path
+    return {file.name: file.read_bytes() for file in (run_dir / "artifacts").glob("[!.]*")}

@@ -12,7 +12,7 @@ from typing import Any
 
 import tomli_w
 
-from hogwild.config import flatten
+from hogwild.config import combine, flatten
 from hogwild.errors import InputError
 from hogwild.runs.files import read_json, write_atomically, write_json
 from hogwild.runs.live import hold
@@ -48,7 +48,8 @@ class Folder:
                 raise InputError(f"{self.path} holds a study. Add --resume, or choose another --run-dir.")
             else:
                 self._check_same(read_json(manifest, FORMAT).get("identity", {}), identity)
-            write_atomically(self.path / "config.toml", tomli_w.dumps(study.stored()).encode())
+            settings = combine(study.config.cleared(), study.stored())
+            write_atomically(self.path / "config.toml", tomli_w.dumps(settings).encode())
             (self.path / "blocks").mkdir(exist_ok=True)
             shutil.rmtree(self.scratch, ignore_errors=True)
             try:
