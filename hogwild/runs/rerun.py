@@ -9,11 +9,17 @@ import os
 import re
 import sys
 import time
-from contextlib import suppress
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
+from hogwild.runs.fingerprint import calls_trainer
+
 _REMOVALS = ("shutil.rmtree", "shutil.move", "os.remove", "os.rename", "os.truncate")
+_NATIVE_WRITERS = (("torch", "save", "f"), ("safetensors.torch", "save_file", "filename"))
+"""Each with the name of its second argument, which is the path."""
 _started: list[float] = []
 
 log = logging.getLogger(__name__)
@@ -25,8 +31,8 @@ class _WouldDestroy(BaseException):
 
 def trains_on_import(tree: ast.Module) -> bool:
     guarded = (ast.FunctionDef, ast.ClassDef)
-    lines = [ast.unparse(node) for node in tree.body if not isinstance(node, guarded)]
-    return any(re.search(r"\b(fit|spawn)\(", line) and not line.startswith("if __name__") for line in lines)
+    statements = [node for node in tree.body if not isinstance(node, guarded)]
+    return any(calls_trainer(node) and not ast.unparse(node).startswith("if __name__") for node in statements)
 
 
 def run_harmlessly(tree: ast.Module, origin: str, names: dict[str, Any]) -> None:
@@ -38,11 +44,28 @@ def run_harmlessly(tree: ast.Module, origin: str, names: dict[str, Any]) -> None
         code = compile(ast.Module([*futures, node], []), origin, "exec", dont_inherit=True)
         _started.append(0.0 if isinstance(node, ast.Import | ast.ImportFrom) else began)
         try:
-            exec(code, names)
+            with _native_writers_watched():
+                exec(code, names)
         except _WouldDestroy as target:
             log.warning("Skipped %s, line %d, which would have destroyed %s.", origin, node.lineno, target)
         finally:
             _started.pop()
+
+
+@contextmanager
+def _native_writers_watched() -> Iterator[None]:
+    """They open their files in compiled code, which raises no audit event."""
+    with ExitStack() as stack:
+        for module, name, keyword in _NATIVE_WRITERS:
+            owner = import_module(module)
+            stack.callback(setattr, owner, name, write := getattr(owner, name))
+            setattr(owner, name, partial(_write_unless_destructive, write, keyword))
+        yield
+
+
+def _write_unless_destructive(write: Callable[..., Any], keyword: str, *args: Any, **kwargs: Any) -> Any:
+    _audit("os.truncate", (args[1] if len(args) > 1 else kwargs.get(keyword),))
+    return write(*args, **kwargs)
 
 
 @cache
@@ -58,9 +81,15 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         if re.search(r"\b(rm|mv)\b", str(command)):
             raise _WouldDestroy(f"the files of {command!r}")
     elif event in _REMOVALS or (event == "open" and arguments[2] & os.O_TRUNC):
-        with suppress(OSError, TypeError):
-            path, found = os.fsdecode(arguments[0]), os.stat(arguments[0])
-            live_run = os.path.exists(os.path.join(path, "summary.json"))
-            ours = found.st_mtime >= _started[-1] - 0.02 and not live_run  # The script has only just made it.
-            if (found.st_size or os.path.isdir(path)) and not ours and "__pycache__" not in path:
-                raise _WouldDestroy(path)
+        _spare(arguments[0])
+        if event == "os.rename":
+            _spare(arguments[1])
+
+
+def _spare(target: Any) -> None:
+    with suppress(OSError, TypeError):
+        path, found = os.fsdecode(target), os.stat(target)
+        live_run = os.path.exists(os.path.join(path, "summary.json"))
+        ours = found.st_mtime >= _started[-1] - 0.02 and not live_run  # The script has only just made it.
+        if (found.st_size or os.path.isdir(path)) and not ours and "__pycache__" not in path:
+            raise _WouldDestroy(path)

@@ -4,7 +4,6 @@ They are found by following import statements from the task's module, without ru
 """
 
 import ast
-import hashlib
 import os
 import site
 import sys
@@ -16,6 +15,7 @@ from pathlib import Path
 
 from hogwild.errors import InputError
 from hogwild.runs.files import read_json, write_atomically, write_json
+from hogwild.runs.fingerprint import fingerprint
 
 FORMAT = 1
 
@@ -31,10 +31,7 @@ class Source:
         return Path(self.origin).name == "__init__.py"
 
     def digest(self, *, script: bool = False) -> str:
-        """Blind to comments and layout; for a script, also to all but its classes and functions."""
-        body = ast.parse(self.content).body
-        kept = [node for node in body if not script or isinstance(node, ast.ClassDef | ast.FunctionDef)]
-        return hashlib.sha256("".join(map(ast.dump, kept)).encode()).hexdigest()
+        return fingerprint(self.content, script=script)
 
 
 @dataclass

@@ -15,6 +15,10 @@ from hogwild.runs.rerun import run_harmlessly
         "os.system('rm -r run')",
         "subprocess.run(['rm', '-r', 'run'])",
         "open('run/log', 'w')",
+        "pathlib.Path('new').write_text('x'); os.replace('new', 'run/log')",
+        "import torch; torch.save({}, 'run/log')",
+        "from torch import save; save({}, f=pathlib.Path('run/log'))",
+        "from safetensors.torch import save_file; save_file({}, 'run/log')",
     ],
 )
 def test_a_script_that_is_run_again_destroys_nothing(line, tmp_path, monkeypatch):

@@ -1,0 +1,55 @@
+import pytest
+
+from hogwild.runs.fingerprint import fingerprint
+
+SCRIPT = """
+import json, sys
+from torch.nn import ReLU as Activation
+BASE = 1.0
+SCALE = 2 * BASE
+WIDTH, EPOCHS = 8, 3
+SHOWN = 5
+options = {}
+if len(sys.argv) > 1:
+    options["depth"] = 1
+
+def build(width=WIDTH):
+    return f"{Activation!r:>{width}}", options, None
+
+class Own:
+    def step(self, model):  # A remark.
+        return [SCALE * value for value in model], result
+
+if __name__ == "__main__":
+    model = "unrelated"
+    result = fit(Own(), max_steps=10)
+    print(SHOWN)
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "counts"),
+    [
+        ("SCALE * value", "SCALE + value", True),
+        ("2 * BASE", "3 * BASE", True),
+        ("BASE = 1.0", "BASE = 1", True),
+        ("8, 3", "9, 3", True),
+        ("ReLU as", "Tanh as", True),
+        ('"depth"] = 1', '"depth"] = 0', True),
+        ("options, None", "options, False", True),
+        ("A remark", "Another", False),
+        ("2 * BASE", "(2*BASE)", False),
+        ("SHOWN = 5", "SHOWN = 6", False),
+        ("json, sys", "sys", False),
+        ("unrelated", "other", False),
+        ("max_steps=10", "max_steps=20", False),
+    ],
+)
+def test_a_script_changes_with_what_its_classes_and_functions_depend_on(old, new, counts):
+    assert SCRIPT.count(old) == 1
+    before, after = (fingerprint(text.encode(), script=True) for text in (SCRIPT, SCRIPT.replace(old, new)))
+    assert (before != after) == counts
+
+
+def test_stored_fingerprints_stay_true_in_every_version_of_hogwild_and_of_python():
+    assert fingerprint(SCRIPT.encode()).startswith("a4156f3c43e9ae18")
