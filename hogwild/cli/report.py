@@ -26,6 +26,8 @@ def report(run_dirs: tuple[Path, ...], out: Path) -> None:
         if out.exists() and not out.is_file():  # Such as /dev/stdout, which must not be replaced.
             out.write_bytes(content)
             return
+        if out.exists() and out.stat().st_size and not page.is_report(out):
+            raise InputError(f"{out} exists, and is not a report. Give another --out, or delete it.")
         write_atomically(out, content)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Give another --out.") from None

@@ -32,11 +32,12 @@ def load_state_dict(
         raise InputError(f"which={which!r} is not a checkpoint. Use 'last' or 'best'.")
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a run folder or a weights file.")
+    single = path.is_file() or (path / "state.json").exists()
+    if single and which == "best" and not path.resolve().name.startswith("best-"):
+        raise InputError(f"{path} is one set of weights, with no 'best' to choose. Give the run folder.")
     if path.is_file():
         return _read_file(path)
-    if (path / "state.json").exists():
-        return checkpoints.verify(path).state_dict()
-    return find_checkpoint(path, which).state_dict()
+    return (checkpoints.verify(path) if single else find_checkpoint(path, which)).state_dict()
 
 
 def find_checkpoint(run_dir: Path, which: str) -> checkpoints.Checkpoint:

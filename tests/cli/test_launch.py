@@ -88,6 +88,7 @@ def test_flags_beat_the_file_which_beats_the_task_and_the_stored_config_repeats_
         ("--run-dir=", "run_dir is empty"),
         ("--init=", "init is empty"),
         ("--optimizer=", "optimizer"),
+        ("--allow-change batchsize", "Did you mean 'batch_size'?\n"),
         ("--workers -1", "workers = -1 should be"),
         ("--gpus 63", "GPU"),
         ("--resume", "--run-dir"),
@@ -106,6 +107,22 @@ def test_bad_input_exits_2_with_the_fix(flags, message, cli, tmp_path):
 def test_a_mistyped_command_gets_the_nearest(cli):
     status, _, printed = cli("lanuch")
     assert (status, "Did you mean 'launch'" in printed) == (2, True)
+
+
+@pytest.mark.parametrize(("kind", "warned"), [("constant", True), ("step", False)])
+def test_a_key_that_the_schedule_does_not_read_is_warned_of(cli, kind, warned):
+    printed = cli(f"launch own.toml --check --set schedule.gamma=0.5 --set schedule.kind={kind}")[2]
+    assert ("schedule.gamma has no effect unless schedule.kind is step or plateau" in printed) == warned
+
+
+def test_no_command_replaces_a_file_that_is_not_its_own(cli, tmp_path):
+    assert cli("launch own.toml --run-dir a")[0] == 0
+    for line in ("report a --out data.txt", "predict a --out data.txt", "export a data.txt"):
+        assert cli(line)[0] == 2
+    assert (tmp_path / "data.txt").read_text() == "1 2 3 4 5 6"
+    assert [cli("report a")[0] for _ in range(2)] == [0, 0]
+    (last,), (best,) = ((tmp_path / "a/checkpoints").glob(f"{kind}-*") for kind in ("last", "best"))
+    assert [cli(f"export {folder} out.pt --which best")[0] for folder in (last, best)] == [2, 0]
 
 
 def test_check_writes_nothing(cli, tmp_path):

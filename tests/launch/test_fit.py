@@ -374,3 +374,17 @@ def test_ranks_on_a_gpu_see_only_it_and_leave_tables_on_the_host(tmp_path):
     result = hogwild.fit(OnGpu(1000), workers=3, gpus=[0], epochs=5, run_dir=tmp_path)
     assert (result.samples, result.restarts) == (5000, 0)
     assert result.eval["loss"] < 1
+
+
+@pytest.mark.parametrize("within", ["", "checkpoints/best-*", "checkpoints/last-*/weights.safetensors", None])
+def test_init_brings_the_artifacts_of_the_weights_or_says_that_it_cannot(within, tmp_path, capsys):
+    class Worded(Line):
+        def prepare(self):
+            self.context.artifacts.setdefault("words", str(self.context.config.seed).encode())
+
+    first = hogwild.fit(Worded(), workers=0, max_steps=1, seed=1, run_dir=tmp_path / "a").run_dir
+    torch.save(hogwild.load_state_dict(first), loose := tmp_path / "loose.pt")
+    init = loose if within is None else next(first.glob(within)) if within else first
+    hogwild.fit(Worded(), workers=0, max_steps=1, seed=2, init=init, run_dir=tmp_path / "b")
+    assert (tmp_path / "b/artifacts/words").read_text() == ("2" if within is None else "1")
+    assert ("has made its own: words" in capsys.readouterr().err) == (within is None)

@@ -17,6 +17,7 @@ from hogwild.runs.charts.series import MAX_RUNS, SeriesCache, inside
 from hogwild.runs.files import strict
 from hogwild.runs.live import LOCK_FILE, read_status
 
+_TITLE = "<title>hogwild report</title>"
 _HERE = Path(__file__).parent
 
 
@@ -43,6 +44,11 @@ def config_as_text(values: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _TITLE.encode() in file.read(4096)
+
+
 def report(run_dirs: Sequence[Path]) -> str:
     folders = list(dict.fromkeys(Path(os.path.abspath(run_dir)) for run_dir in run_dirs))
     if len(folders) > MAX_RUNS:
@@ -67,7 +73,7 @@ def report(run_dirs: Sequence[Path]) -> str:
             '<!doctype html><html lang="en"><head><meta charset="utf-8">',
             f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f"<title>hogwild report</title><style>{style}</style></head><body>",
+            f"{_TITLE}<style>{style}</style></head><body>",
             f'<script type="application/json" id="data">{embedded}</script>',
             *(f"<script>{script}</script>" for script in scripts),
             "</body></html>\n",
