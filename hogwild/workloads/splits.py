@@ -1,6 +1,7 @@
 """Splits of the data: finding their files in a folder, and holding out a share where there is none."""
 
 import logging
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -17,12 +18,18 @@ logger = logging.getLogger(__name__)
 
 def find_split(folder: Path, split: str, endings: Iterable[str]) -> Path | None:
     """The file that is named for the split, in any letter case, gzipped or not."""
-    names = {stem + ending for ending in endings for stem in SPLIT_NAMES[split]}
+    stems, suffixes = "|".join(SPLIT_NAMES[split]), "|".join(map(re.escape, endings))
+    pattern = re.compile(rf"(?:{stems})([-_. ].*?)??(?:{suffixes})(?:\.gz)?", re.IGNORECASE)
     try:
-        found = [path for path in folder.iterdir() if path.name.lower().removesuffix(".gz") in names]
+        matches = {path: match for path in folder.iterdir() if (match := pattern.fullmatch(path.name))}
     except OSError as error:
         raise hogwild.InputError(f"Cannot list {folder}: {error.strerror}.") from None
-    return only_file(split, found)
+    found = only_file(split, [path for path, match in matches.items() if match[1] is None])
+    if found is None and matches:
+        path = min(matches)
+        name = path.name.replace(matches[path][1], "", 1)
+        logger.warning("%s is not read. If it is the %s split, name it %s.", path, split, name)
+    return found
 
 
 def only_file(split: str, paths: Iterable[Path]) -> Path | None:

@@ -70,6 +70,18 @@ def test_a_splits_file_is_found_in_any_case_and_never_guessed(tmp_path):
         find_split(tmp_path, "val", [".csv"])
 
 
+def test_a_file_that_is_nearly_named_for_a_split_is_not_passed_over_in_silence(tmp_path, caplog):
+    for name in ["train.csv", "train_old.csv", "Val_set.csv.gz", "values.csv"]:
+        (tmp_path / name).touch()
+    assert [find_split(tmp_path, split, [".csv"]) for split in ("train", "val")] == [
+        tmp_path / "train.csv",
+        None,
+    ]
+    assert caplog.messages == [
+        f"{tmp_path}/Val_set.csv.gz is not read. If it is the val split, name it Val.csv.gz."
+    ]
+
+
 @pytest.mark.parametrize(
     ("groups", "share", "held"), [(10, 0.3, 3), (10, 0.01, 1), (2, 0.99, 1), (1, 0.5, 0)]
 )
