@@ -22,7 +22,7 @@ def run_study(workers: int, seeds: int, updates: int) -> tuple[float, str]:
         (folder,) = write_tasks(Path(scratch), ["hierar-or-linear"], [4])
         command = [sys.executable, "-m", "hogwild", "mdl", ROOT / "configs/mdl-transformer.toml"]
         command += ["--rules", folder / "hierar", "--block-size", 4, "--run-dir", Path(scratch, "study")]
-        command += ["--workers", workers, "--seeds", seeds, "--updates", updates]
+        command += ["--workers", workers, "--seeds", seeds, "--max-steps", updates]
         started = time.perf_counter()
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=TIMEOUT_S)
         seconds = time.perf_counter() - started
@@ -34,7 +34,7 @@ def run_study(workers: int, seeds: int, updates: int) -> tuple[float, str]:
 @click.command(context_settings={"show_default": True})
 @click.option("--workers", type=click.IntRange(min=2), default=2, help="To compare with one.")
 @click.option("--seeds", type=click.IntRange(min=1), default=2, help="Each is four trainings.")
-@click.option("--updates", type=click.IntRange(min=1), default=3000, help="Per training.")
+@click.option("--max-steps", type=click.IntRange(min=1), default=3000, help="Per training.")
 @click.option("--rounds", type=click.IntRange(min=1), default=3)
 @click.option("--first-round", type=click.IntRange(min=0), default=0, help="To add to earlier rounds.")
 @report_options

@@ -20,6 +20,7 @@ import hogwild
 from hogwild.cli import main
 from hogwild.config import Config
 from hogwild.server.api import create_app
+from hogwild.studies.mdl.plan import Mdl
 from hogwild.workloads import TASKS
 
 LISTING = Path(__file__).with_name("public_surface.txt")
@@ -119,6 +120,10 @@ def config_keys(schema=Config, prefix=""):
             yield from setting(prefix + name, field.default, field.annotation)
 
 
+def mdl_keys():
+    return config_keys(Mdl, "mdl.")
+
+
 def task_options():
     for task, home in TASKS.items():
         yield f"--task {task}"
@@ -155,7 +160,7 @@ def routes():
 
 
 def listing():
-    parts = (python_names, commands, config_keys, task_options, environment_variables, routes)
+    parts = (python_names, commands, config_keys, mdl_keys, task_options, environment_variables, routes)
     sections = ["\n".join([f"## {part.__name__.replace('_', ' ')}", *part()]) for part in parts]
     return "\n\n".join([f"# Written by `{REGENERATE}`. Lines may come, and none may go.", *sections]) + "\n"
 

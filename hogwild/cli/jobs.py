@@ -153,7 +153,7 @@ def _exit_status(job: dict[str, Any]) -> int:
 
 def _show_jobs(jobs: list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps(jobs[0] if len(jobs) == 1 else jobs, indent=2))
+        click.echo(json.dumps(jobs, indent=2))
         return
     for job in jobs:
         remark = terminal.remark(job)

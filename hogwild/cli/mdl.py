@@ -30,7 +30,7 @@ _IN_TABLE = ("given", "block_size", "doubling", "seeds", "rules", "ranks_per_blo
 )
 @click.option("--doubling", is_flag=True, help="Make each block twice as long as the one before.")
 @click.option(
-    "--updates", "--mdl-batches-per-epoch", "max_steps", type=int, help="Updates per block. Default: 3000."
+    "--max-steps", "--mdl-batches-per-epoch", "max_steps", type=int, help="Updates per block. Default: 3000."
 )
 @click.option(
     "--batch-size",

@@ -10,7 +10,9 @@ from hogwild.studies.mdl.find import FAMILIES, write_tasks
 
 @click.command()
 @click.argument("out", type=click.Path(file_okay=False, path_type=Path), default="tasks")
-@click.option("--task", "names", multiple=True, type=click.Choice(list(FAMILIES)), help="Default: all four.")
+@click.option(
+    "--family", "names", multiple=True, type=click.Choice(list(FAMILIES)), help="Default: all four."
+)
 @click.option("--size", "sizes", multiple=True, type=int, help="A length, depth or count. Default: FIND's.")
 def find(out: Path, names: tuple[str, ...], sizes: tuple[int, ...]) -> None:
     """Generate FIND's tasks and their rules in OUT (default: tasks), for hogwild mdl."""

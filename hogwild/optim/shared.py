@@ -6,7 +6,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from hogwild.shared.arena import shared_words
 if TYPE_CHECKING:
     from hogwild.optim.updater import Updater
 
+Staleness = Literal["auto", "off"]
 Params = Iterable[Any]
 
 
@@ -94,8 +95,9 @@ class SharedOptimizer(torch.optim.Optimizer):
     _remedy: Spread | None = None
     """How this process's latest step was spread, if it was."""
 
-    def __init__(self, params: Params, options: dict[str, Any], **arguments: Any) -> None:
-        staleness = options.pop("staleness", "off")
+    def __init__(
+        self, params: Params, staleness: Staleness, options: dict[str, Any], **arguments: Any
+    ) -> None:
         if staleness not in ("auto", "off"):
             raise InputError(f"staleness={staleness!r} should be 'auto' or 'off'.")
         for key, value in options.items():
@@ -236,10 +238,13 @@ class SharedSGD(SharedOptimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        staleness: Staleness = "off",
         **options: Any,
     ) -> None:
         arguments = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
-        super().__init__(params, options, lr=lr, weight_decay=weight_decay, maximize=maximize, **arguments)
+        super().__init__(
+            params, staleness, options, lr=lr, weight_decay=weight_decay, maximize=maximize, **arguments
+        )
 
 
 class SharedAdam(SharedOptimizer):
@@ -258,12 +263,12 @@ class SharedAdam(SharedOptimizer):
         *,
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
+        staleness: Staleness = "off",
         **options: Any,
     ) -> None:
         arguments = {"betas": betas, "amsgrad": amsgrad, "decoupled_weight_decay": decoupled_weight_decay}
-        super().__init__(
-            params, options, lr=lr, eps=eps, weight_decay=weight_decay, maximize=maximize, **arguments
-        )
+        arguments |= {"eps": eps, "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(params, staleness, options, lr=lr, **arguments)
 
 
 class SharedAdamW(SharedAdam):
@@ -277,11 +282,12 @@ class SharedAdamW(SharedAdam):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
+        *,
+        staleness: Staleness = "off",
         **options: Any,
     ) -> None:
-        super().__init__(
-            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
-        )
+        arguments = params, lr, betas, eps, weight_decay, amsgrad
+        super().__init__(*arguments, decoupled_weight_decay=True, staleness=staleness, **options)
 
 
 class SharedAdagrad(SharedOptimizer):
@@ -300,12 +306,12 @@ class SharedAdagrad(SharedOptimizer):
         foreach: bool | None = None,
         *,
         maximize: bool = False,
+        staleness: Staleness = "off",
         **options: Any,
     ) -> None:
         arguments = {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value}
-        super().__init__(
-            params, options, lr=lr, eps=eps, weight_decay=weight_decay, maximize=maximize, **arguments
-        )
+        arguments |= {"eps": eps, "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(params, staleness, options, lr=lr, **arguments)
 
 
 class SharedRMSprop(SharedOptimizer):
@@ -324,9 +330,9 @@ class SharedRMSprop(SharedOptimizer):
         centered: bool = False,
         *,
         maximize: bool = False,
+        staleness: Staleness = "off",
         **options: Any,
     ) -> None:
         arguments = {"alpha": alpha, "momentum": momentum, "centered": centered}
-        super().__init__(
-            params, options, lr=lr, eps=eps, weight_decay=weight_decay, maximize=maximize, **arguments
-        )
+        arguments |= {"eps": eps, "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(params, staleness, options, lr=lr, **arguments)

@@ -34,9 +34,6 @@ class Result:
     counters: dict[str, int] = field(default_factory=dict)
     error: str | None = None
 
-    def __getitem__(self, key: str) -> Any:
-        return self.as_json()[key]
-
     def as_json(self) -> dict[str, Any]:
         return {"format": FORMAT} | {key: value for key, value in asdict(self).items() if key != "run_dir"}
 

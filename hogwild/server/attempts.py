@@ -173,6 +173,7 @@ def _order(job: Job, origin: Origin, job_dir: Path) -> dict[str, Any]:
         command = [origin.python, "-P", "-m", "hogwild", "launch", str(job_dir / "config.toml")]
         command += [f"--run-dir={job.run_dir}", f"--workers={job.workers}"]
         command += [f"--gpus={','.join(map(str, range(len(job.gpus))))}"]
+        command += [f"--set=compute.threads={job.threads}"]
         command += ["--resume"] if job.starts else []
         if origin.sources:
             environment["HOGWILD_CODE_DIR"] = str(job_dir / "code")

@@ -26,7 +26,7 @@ def test_torchs_defaults_results_and_state_dicts(name):
     theirs, ours = getattr(torch.optim, name), getattr(optim, f"Shared{name}")
     expected = inspect.signature(theirs).parameters
     for key, parameter in inspect.signature(ours).parameters.items():
-        assert key == "options" or parameter.default == expected[key].default
+        assert key in ("options", "staleness") or parameter.default == expected[key].default
     model = nn.Linear(3, 2)
     stock = theirs(model.parameters())
     steps(model, stock, 3)

@@ -135,7 +135,7 @@ def test_pause_frees_the_cores_and_resume_runs_the_job_again(lab):
     assert lab.job(resumable)["state"] == "paused"
     assert "would start over" in lab.cli("pause", plain, status=2).stderr
     lab.cli("wait", resumable, "--timeout-s=0.1", status=124)
-    assert json.loads(lab.cli("resume", resumable, "--json").stdout)["state"] == "queued"
+    assert json.loads(lab.cli("resume", resumable, "--json").stdout)[0]["state"] == "queued"
     lab.release("plain"), lab.release("resumable")
     lab.cli("wait", resumable, plain)
     assert len(lab.starts("resumable")) == 2

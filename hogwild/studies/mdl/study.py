@@ -150,7 +150,7 @@ def _resumed(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _check_length(settings: Mapping[str, Any]) -> None:
     if settings.get("epochs") is not None and settings.get("max_steps") is None:
-        raise InputError("Each block trains for the same number of updates, not epochs. Give --updates N.")
+        raise InputError("Each block trains for the same number of updates, not epochs. Give --max-steps N.")
     if unused := [key for key in flatten(settings) if key in UNUSED or key.partition(".")[0] in UNUSED]:
         log.warning("These settings do not apply to hogwild mdl: %s.", ", ".join(unused))
 
@@ -166,7 +166,7 @@ def _check_config(config: Config, mdl: Mdl) -> None:
         raise InputError(f"--ranks-per-block {mdl.ranks_per_block} needs at least as many --workers.")
     if config.sync.local_steps > 1:
         raise InputError(
-            "sync.local_steps would make several updates of each one that --updates counts. Remove it."
+            "sync.local_steps would make several updates of each one that --max-steps counts. Remove it."
         )
     if config.seed + mdl.seeds > 2**32:
         raise InputError(f"{mdl.seeds} seeds from {config.seed} go past the last, {2**32 - 1}. Lower --seed.")

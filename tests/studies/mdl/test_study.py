@@ -67,7 +67,7 @@ def test_the_length_is_the_one_worked_out_by_hand(folder):
     After HHT, p = 1/2 + 3/4 * 1/6 = 5/8, and HH costs -log2(25/64) = 1.356144 bits.
     After HHTHH, p = 1/2 + 3/4 * 3/10 = 29/40, and T costs -log2(11/40) = 1.862496 bits.
     """
-    (line,) = study(folder, *task("Coin"), *IN_ORDER, "--given", 1, "--block-size", 2, "--updates", 2)
+    (line,) = study(folder, *task("Coin"), *IN_ORDER, "--given", 1, "--block-size", 2, "--max-steps", 2)
     assert line == {
         "online_cross_entropy": pytest.approx([3.192645 / 2, 1.356144 / 2, 1.862496], abs=1e-5),
         "description_length": pytest.approx(6.411285, abs=1e-5),
@@ -81,14 +81,14 @@ def test_the_length_is_the_one_worked_out_by_hand(folder):
 
 def test_every_block_has_a_fresh_optimiser_and_schedule(folder):
     """A first step of Adam is as long as its rate: 0.4, halved by the warm-up. So p = 0.7 or 0.3."""
-    settings = ["--optimizer", "adam", "--lr", 0.4, "--set", "schedule.warmup_steps=2", "--updates", 1]
+    settings = ["--optimizer", "adam", "--lr", 0.4, "--set", "schedule.warmup_steps=2", "--max-steps", 1]
     arguments = [*task("Coin"), *options(tosses="HTTTTH"), *IN_ORDER, "--given", 1, "--block-size", 2]
     (line,) = study(folder, *arguments, *settings)
     assert [2**-bits for bits in line["online_cross_entropy"]] == pytest.approx([0.3, 0.7, 0.3], abs=1e-5)
 
 
 def test_with_nothing_given_the_first_block_is_sent_by_the_initial_weights(folder, tmp_path):
-    arguments = [*task("Coin"), *IN_ORDER, "--given", 0, "--doubling", "--updates", 1]
+    arguments = [*task("Coin"), *IN_ORDER, "--given", 0, "--doubling", "--max-steps", 1]
     (line,) = study(folder, *arguments, "--keep-checkpoints")
     assert (line["examples_seen"], line["online_cross_entropy"][0]) == ([0, 1, 2, 3], pytest.approx(1))
     kept = folder / "checkpoints/seed0-block2"
@@ -99,7 +99,7 @@ def test_with_nothing_given_the_first_block_is_sent_by_the_initial_weights(folde
 
 
 def test_full_batches_may_be_accumulated(folder, tmp_path):
-    arguments = [*task("Coin"), "--given", 1, "--updates", 2]
+    arguments = [*task("Coin"), "--given", 1, "--max-steps", 2]
     (whole,), (parts,) = (
         study(folder, *arguments),
         study(tmp_path / "b", *arguments, "--set", "optim.accumulate=3"),
@@ -110,7 +110,7 @@ def test_full_batches_may_be_accumulated(folder, tmp_path):
 def test_a_batch_size_draws_with_replacement_from_the_blocks_so_far(folder, tmp_path):
     trace = tmp_path / "trace"
     arguments = [*task("Coin"), *options(trace=trace), "--given", 3, "--block-size", 3]
-    study(folder, *arguments, "--updates", 20, "--batch-size", 7)
+    study(folder, *arguments, "--max-steps", 20, "--batch-size", 7)
     batches = [line.split()[1:] for line in trace.read_text().splitlines()]
     assert [len(batch) for batch in batches] == [7] * 20
     assert set().union(*batches) == {"0", "1", "2"}
@@ -119,7 +119,7 @@ def test_a_batch_size_draws_with_replacement_from_the_blocks_so_far(folder, tmp_
 
 def test_several_ranks_can_train_each_block(folder, tmp_path):
     """However the ranks' steps interleave, many small ones end at the frequency: 2/3 after HHT."""
-    arguments = [*task("Coin"), *IN_ORDER, "--given", 3, "--block-size", 3, "--updates", 200, "--lr", 0.1]
+    arguments = [*task("Coin"), *IN_ORDER, "--given", 3, "--block-size", 3, "--max-steps", 200, "--lr", 0.1]
     arguments += ["--workers", 4, "--ranks-per-block", 2, "--seeds", 2, "--keep-checkpoints"]
     lengths = [line["description_length"] for line in study(folder, *arguments)]
     assert lengths == pytest.approx([-math.log2(2 / 3 * 2 / 3 * 1 / 3)] * 2, abs=1e-3)
@@ -129,7 +129,7 @@ def test_several_ranks_can_train_each_block(folder, tmp_path):
 def test_finds_rules_give_the_same_result_for_any_number_of_workers(folder, tmp_path):
     (rules,) = write_tasks(tmp_path, ["hierar-or-linear"], [4])
     arguments = [CONFIGS / "mdl-transformer.toml", "--rules", rules, "--block-size", 8, "--seeds", 2]
-    arguments += [*options(max_length=3), "--updates", 5, "--set", "schedule.warmup_steps=2"]
+    arguments += [*options(max_length=3), "--max-steps", 5, "--set", "schedule.warmup_steps=2"]
     lines = study(folder, *arguments)
     assert study(tmp_path / "side-by-side", *arguments, "--workers", 2) == lines
     assert [(line["rule"], line["seed"]) for line in lines] == [
@@ -159,7 +159,7 @@ def test_agreement_needs_every_held_out_input(folder, tmp_path):
             "".join("a " * n + "\n" for n in (2, 1, 3)[: len(lines)])
         )
         (tmp_path / "rules" / rule / "data/train.dst").write_text("".join(f"{line}\n" for line in lines))
-    learner = [*options(model="transformer", dropout=0.1), "--lr", 0.01, "--updates", 30]
+    learner = [*options(model="transformer", dropout=0.1), "--lr", 0.01, "--max-steps", 30]
     lines = study(folder, *learner, "--rules", tmp_path / "rules/fpa", "--seeds", 2)
     assert [line["agrees"] for line in lines] == [True, True, False, False]
     assert [(entry["rule"], entry["agreement"]) for entry in stored(folder)["rules"]] == [
@@ -173,7 +173,7 @@ def test_agreement_needs_every_held_out_input(folder, tmp_path):
 
 def test_a_kept_checkpoint_is_a_run_that_predicts_what_the_study_did(folder, tmp_path):
     (rules,) = write_tasks(tmp_path, ["add-or-mul"], [5])
-    arguments = ["--set", "task.model=transformer", "--set", "task.max_length=3", "--updates", 3]
+    arguments = ["--set", "task.model=transformer", "--set", "task.max_length=3", "--max-steps", 3]
     study(folder, *arguments, "--rules", rules / "fpa", "--keep-checkpoints")
     result = CliRunner().invoke(
         predict,
@@ -189,7 +189,16 @@ def test_trainings_leave_no_descriptors_behind(folder, tmp_path):
     """A worker does thousands of them, and each has an arena of its own."""
     trace = tmp_path / "trace"
     study(
-        folder, *task("Counting"), "--set", f"task.trace={trace}", "--given", 1, "--updates", 1, "--seeds", 4
+        folder,
+        *task("Counting"),
+        "--set",
+        f"task.trace={trace}",
+        "--given",
+        1,
+        "--max-steps",
+        1,
+        "--seeds",
+        4,
     )
     counts = [int(line) for line in trace.read_text().splitlines()]
     assert len(counts) == 20 and max(counts[2:]) <= counts[1]
@@ -198,7 +207,7 @@ def test_trainings_leave_no_descriptors_behind(folder, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_gpu_gives_the_length_that_the_cpu_does(folder, tmp_path, workers):
-    arguments = [*task("Coin"), "--given", 0, "--block-size", 2, "--updates", 2]
+    arguments = [*task("Coin"), "--given", 0, "--block-size", 2, "--max-steps", 2]
     (on_gpu,) = study(folder, *arguments, "--gpus", 0, "--workers", workers)
     (on_cpu,) = study(tmp_path / "cpu", *arguments)
     assert on_gpu["online_cross_entropy"] == pytest.approx(on_cpu["online_cross_entropy"], abs=1e-4)
@@ -206,12 +215,12 @@ def test_a_gpu_gives_the_length_that_the_cpu_does(folder, tmp_path, workers):
 
 def test_the_images_task_has_a_description_length(folder):
     arguments = ["--task", "images", *options(model="mlp"), "--given", 3000, "--doubling", "--batch-size", 64]
-    (line,) = study(folder, *arguments, "--updates", 5)
+    (line,) = study(folder, *arguments, "--max-steps", 5)
     assert len(line["online_cross_entropy"]) == 1 and 0 < line["online_cross_entropy"][0] < 10
 
 
 def test_the_block_of_a_worker_that_dies_or_hangs_is_trained_again(folder, tmp_path):
-    arguments = [*task("Faulty"), *options(marker=tmp_path / "marker"), "--given", 1, "--updates", 3]
+    arguments = [*task("Faulty"), *options(marker=tmp_path / "marker"), "--given", 1, "--max-steps", 3]
     lines = study(folder, *arguments, "--workers", 2, "--set", "hang_timeout_s=2", "--set", "max_restarts=20")
     assert (tmp_path / "marker").read_text() == "hung"
     assert lines == study(tmp_path / "undisturbed", *arguments)
@@ -220,7 +229,7 @@ def test_the_block_of_a_worker_that_dies_or_hangs_is_trained_again(folder, tmp_p
 @pytest.mark.parametrize(("stop", "workers"), [(signal.SIGINT, 1), (signal.SIGTERM, 0), (signal.SIGKILL, 1)])
 def test_an_interrupted_study_resumes_at_its_unfinished_blocks(folder, tmp_path, stop, workers):
     order = tmp_path / "order"
-    arguments = [*task("Interrupted"), *options(order=order), "--given", 1, "--updates", 100, "--lr", 0.01]
+    arguments = [*task("Interrupted"), *options(order=order), "--given", 1, "--max-steps", 100, "--lr", 0.01]
     if stop == signal.SIGKILL:
         line = ["-m", "hogwild", "mdl", "--run-dir", folder, *arguments, "--workers", workers]
         with command(line, tmp_path) as started:
@@ -243,7 +252,7 @@ def test_an_interrupted_study_resumes_at_its_unfinished_blocks(folder, tmp_path,
 
 def test_a_resume_may_add_seeds_but_not_change_the_study(folder, tmp_path):
     source = shutil.copy(LEARNERS, tmp_path / "mine.py")
-    arguments = ["--task", f"{source}:Coin", "--given", 4, "--updates", 1]
+    arguments = ["--task", f"{source}:Coin", "--given", 4, "--max-steps", 1]
     (first,), before = study(folder, *arguments), stamps(folder)
     with pytest.raises(InputError, match="Add --resume"):
         study(folder, *arguments)
@@ -258,7 +267,7 @@ def test_a_resume_may_add_seeds_but_not_change_the_study(folder, tmp_path):
 
 def test_edited_data_is_noticed(folder, tmp_path):
     (rules,) = write_tasks(tmp_path, ["add-or-mul"], [5])
-    arguments = ["--set", "task.model=transformer", "--rules", rules, "--block-size", 6, "--updates", 1]
+    arguments = ["--set", "task.model=transformer", "--rules", rules, "--block-size", 6, "--max-steps", 1]
     arguments += ["--set", "task.max_length=2"]
     study(folder, *arguments)
     targets = rules / "mul/data/train.dst"
@@ -279,7 +288,7 @@ def test_edited_data_is_noticed(folder, tmp_path):
         ([*task("Unseeded"), "--given", 1], "same weights"),
         ([*task("OneModel"), "--given", 1], "same weights"),
         ([*task("Streams"), "--given", 1], "one data set"),
-        ([*task("Coin"), "--given", 1, "--set", "epochs=3"], "Give --updates"),
+        ([*task("Coin"), "--given", 1, "--set", "epochs=3"], "Give --max-steps"),
         ([*task("Coin"), "--given", 1, "--set", "schedule.kind=plateau"], "schedule.kind"),
         ([*task("Coin"), "--given", 1, "--workers", 1, "--ranks-per-block", 2], "at least as many --workers"),
         ([*task("Coin"), "--given", 1, "--set", "sync.local_steps=2"], "sync.local_steps"),
@@ -303,4 +312,4 @@ def test_a_folder_that_holds_something_else_is_left_alone(folder):
 
 def test_a_probability_of_zero_is_a_failure_and_not_a_number(folder):
     with pytest.raises(RunFailed, match="seed0-block1: nll_sum is inf"):
-        study(folder, *task("Coin"), "--set", "task.tosses=HT", "--given", 1, "--lr", 1, "--updates", 1)
+        study(folder, *task("Coin"), "--set", "task.tosses=HT", "--given", 1, "--lr", 1, "--max-steps", 1)
