@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset, random_split
 
 import hogwild
-from hogwild.readers.tables import read_table
+from hogwild.readers.tables import read_table  # Not public: use pandas or csv in your own task.
 
 
 class Factors(nn.Module):
