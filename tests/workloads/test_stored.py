@@ -1,0 +1,122 @@
+"""Runs of the built-in tasks from the first release, which every later version must open and carry on.
+
+Never regenerate tests/fixtures/workloads-1. Its data is made up; data/eqa and data/tbsm are as `hogwild
+prepare` wrote them. predictions/ has what `hogwild predict` printed for each run.
+
+The models of eqa have one size, which is too large to keep. So its runs lack their safetensors files:
+shapes/ lists the tensors, a formula fills them, and shapes/ also has the scores of those weights.
+"""
+
+import hashlib
+import json
+import logging
+import math
+import shutil
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import hogwild
+from hogwild.workloads import TASKS
+from tests.workloads.commands import command
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "workloads-1"
+RUNS = ["eqa", "eqa-ques", "images", "seq2seq", "seq2seq-lstm", "seq2seq-transformer", "tbsm", "vcr"]
+STEPS = 8
+TOLERANCE = 1e-4
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def made_up_weight(name, dtype, shape):
+    wave = (torch.arange(math.prod(shape), dtype=torch.float64) ** 1.5 + zlib.crc32(name.encode())).sin()
+    wave *= 3 / math.sqrt(math.prod(shape[1:])) if shape[1:] else 0.5  # So that the inputs matter.
+    return (wave + 2 if name.endswith("running_var") else wave).reshape(shape).to(getattr(torch, dtype))
+
+
+def zeros(name, dtype, shape):
+    return torch.zeros(shape, dtype=getattr(torch, dtype))
+
+
+def fill(checkpoint, shapes):
+    """The checksums are worked out here, because a later version's own writer may write a later format."""
+    manifest = read(checkpoint / "state.json")
+    for file in manifest["sha256"]:
+        make = made_up_weight if file == "weights.safetensors" else zeros
+        save_file({name: make(name, *kind) for name, kind in shapes[file].items()}, checkpoint / file)
+        manifest["sha256"][file] = hashlib.sha256((checkpoint / file).read_bytes()).hexdigest()
+    del manifest["checksum"]
+    checksum = hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+    (checkpoint / "state.json").write_text(json.dumps(manifest | {"checksum": checksum}))
+
+
+@pytest.fixture
+def run(name, tmp_path, monkeypatch):
+    """The run's folder, in a copy of the fixture that is now the working folder."""
+    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "copy"))
+    if (shapes := Path(f"shapes/{name}.json")).exists():
+        for checkpoint in Path("runs", name, "checkpoints").iterdir():
+            fill(checkpoint, read(shapes))
+    return Path("runs", name)
+
+
+def test_every_built_in_task_has_a_stored_run():
+    assert set(TASKS) <= set(RUNS)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_scores_are_the_stored_ones(name, run):
+    shapes = Path(f"shapes/{name}.json")
+    stored = read(shapes if shapes.exists() else run / "summary.json")["eval"]
+    scores = json.loads(command("eval", run))
+    assert {key: scores[key] for key in stored} == pytest.approx(stored, abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_best_weights_predict_what_they_did(name, run):
+    stored = lines(Path(f"predictions/{name}.jsonl").read_text())
+    for row, before in zip(lines(command("predict", run, "--which", "best")), stored, strict=True):
+        for key, value in before.items():
+            assert row[key] == pytest.approx(value, abs=TOLERANCE), key
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_resume_goes_on_with_nothing_lost(run, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("hogwild.launch.resume"), "handlers", [caplog.handler])
+    before = hogwild.load_state_dict(run)
+    command("launch", "--run-dir", run, "--resume", "--workers", 0, "--max-steps", STEPS + 3)
+
+    summary, after = read(run / "summary.json"), hogwild.load_state_dict(run)
+    assert (summary["status"], summary["steps"], summary["skipped_steps"]) == ("finished", STEPS + 3, 0)
+    assert any(not torch.equal(after[key], before[key]) for key in before)
+    assert f"Resuming at step {STEPS}" in (run / "logs/events.jsonl").read_text()
+    # An optimiser or an epoch that starts afresh is only a warning.
+    assert [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("images", "runs/images/artifacts/images.json"),
+        ("images", "runs/images/artifacts/holdout.json"),
+        ("seq2seq", "runs/seq2seq/artifacts/vocab.json"),
+        ("tbsm", "runs/tbsm/artifacts/tbsm.json"),
+        ("tbsm", "data/tbsm/tbsm.json"),
+        ("tbsm", "data/tbsm/names.json"),
+        ("vcr", "runs/vcr/artifacts/vcr.json"),
+    ],
+)
+def test_a_newer_format_is_refused(run, file):
+    """Which also shows that the file is read, and not made again from the data."""
+    Path(file).write_text(json.dumps(read(file) | {"format": 99}))
+    with pytest.raises(hogwild.InputError, match="has format 99"):
+        command("predict", run)
