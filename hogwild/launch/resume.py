@@ -168,7 +168,7 @@ class Earlier:
 
         def keep(record: logs.Record) -> bool:
             step = record["step"]
-            if record["time"] < state.get("launched_at", 0):  # That launch has rewound these already.
+            if record["time"] < state["launched_at"]:  # That launch has rewound these already.
                 return True
             if record["kind"] != "train":
                 return record["kind"] != "eval" or step <= state["steps"]
