@@ -2,27 +2,22 @@
 
 import ast
 import hashlib
-import re
 import symtable
 from collections.abc import Iterator
 from typing import Any
 
 _DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
-_BINDINGS = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Import, ast.ImportFrom)
+_IMPORTS = (ast.Import, ast.ImportFrom)
 
 
 def fingerprint(content: bytes, *, script: bool = False) -> str:
     """Blind to comments, layout and the version of Python.
 
-    Of a script, only the classes and functions count, and the assignments and imports that they depend on.
-    So its call of `fit` may get other limits.
+    Of a script, only the classes and functions count, with the statements before its last call of `fit` or
+    `spawn` that they depend on. The keywords of those calls are settings, which are compared elsewhere.
     """
     tree = ast.parse(content)
     return hashlib.sha256(repr(_plain(_task_part(tree) if script else tree.body)).encode()).hexdigest()
-
-
-def calls_trainer(statement: ast.stmt) -> bool:
-    return bool(re.search(r"\b(fit|spawn)\(", ast.unparse(statement)))
 
 
 def _plain(node: Any) -> Any:
@@ -34,24 +29,38 @@ def _plain(node: Any) -> Any:
 
 
 def _task_part(tree: ast.Module) -> list[ast.stmt]:
-    statements = list(_top_level(tree))
-    kept: list[ast.stmt] = [node for node in statements if isinstance(node, _DEFINITIONS)]
+    imports = [node for node in ast.walk(tree) if isinstance(node, _IMPORTS)]
+    imported = {alias.asname or alias.name.partition(".")[0] for node in imports for alias in node.names}
+    trainings = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and _trains(node, imported)]
+    for call in trainings:
+        call.keywords = []
+    statements = [inner for node in tree.body for inner in _parts(node)]
+    kept = [node for node in statements if any(isinstance(part, _DEFINITIONS) for part in ast.walk(node))]
+    calling = [node for node in statements if node not in kept and set(ast.walk(node)) & set(trainings)]
+    earlier = statements[: statements.index(calling[-1])] if calling else statements
+    needed = {node.name for node in kept if isinstance(node, _DEFINITIONS)}
     fresh = kept
-    bindings = [node for node in statements if isinstance(node, _BINDINGS) and not calls_trainer(node)]
     while fresh:
-        read = {name for node in fresh for name in _globals_read(_symbols(node))}
-        fresh = [node for node in bindings if node not in kept and read & _written(node)]
+        needed |= {name for node in fresh for name in _globals_read(_symbols(node))}
+        fresh = [node for node in earlier if node not in kept and needed & set(_written(node, imported))]
         kept = kept + fresh
     return [node for node in statements if node in kept]
 
 
-def _top_level(node: ast.AST) -> Iterator[ast.stmt]:
-    """Also those under an `if`, `with`, `try` or loop."""
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, _DEFINITIONS + _BINDINGS):
-            yield child
-        else:
-            yield from _top_level(child)
+def _trains(call: ast.Call, imported: set[str]) -> bool:
+    """`hogwild.fit(...)` under any alias, and not `scaler.fit(...)`."""
+    *owners, name = ast.unparse(call.func).split(".")
+    return name in ("fit", "spawn") and len(owners) <= 1 and imported.issuperset(owners)
+
+
+def _parts(statement: ast.stmt) -> list[ast.stmt]:
+    if isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'":
+        return [part for inner in statement.body for part in _parts(inner)]
+    if isinstance(statement, ast.Import):
+        return [ast.Import([alias]) for alias in statement.names]
+    if isinstance(statement, ast.ImportFrom):
+        return [ast.ImportFrom(statement.module, [alias], statement.level) for alias in statement.names]
+    return [statement]
 
 
 def _symbols(statement: ast.stmt) -> symtable.SymbolTable:
@@ -59,14 +68,24 @@ def _symbols(statement: ast.stmt) -> symtable.SymbolTable:
 
 
 def _globals_read(scope: symtable.SymbolTable) -> Iterator[str]:
-    yield from (name.get_name() for name in scope.get_symbols() if name.is_global() and name.is_referenced())
+    in_class = isinstance(scope, symtable.Class)  # There, `width = width` reads a global too.
+    yield from (
+        s.get_name() for s in scope.get_symbols() if s.is_referenced() and (in_class or s.is_global())
+    )
     for inner in scope.get_children():
         yield from _globals_read(inner)
 
 
-def _written(statement: Any) -> set[str]:
-    """`options["width"] = 8` writes `options`."""
-    if isinstance(statement, ast.Import | ast.ImportFrom):
-        return set(_symbols(statement).get_identifiers())
-    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-    return {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
+def _written(statement: ast.stmt, imported: set[str]) -> Iterator[str]:
+    """`options["width"] = 8` and `options.update(width=8)` both write `options`."""
+    yield from (s.get_name() for s in _symbols(statement).get_symbols() if s.is_assigned() or s.is_imported())
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+            yield _owner(node)
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            is_method = isinstance(node.value.func, ast.Attribute)
+            yield from {_owner(node.value.func)} - imported if is_method else ()
+
+
+def _owner(node: ast.expr) -> str:
+    return _owner(node.value) if isinstance(node, ast.Attribute | ast.Subscript) else ast.unparse(node)

@@ -15,8 +15,6 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-from hogwild.runs.fingerprint import calls_trainer
-
 _REMOVALS = ("shutil.rmtree", "shutil.move", "os.remove", "os.rename", "os.truncate")
 _NATIVE_WRITERS = (("torch", "save", "f"), ("safetensors.torch", "save_file", "filename"))
 """Each with the name of its second argument, which is the path."""
@@ -31,8 +29,8 @@ class _WouldDestroy(BaseException):
 
 def trains_on_import(tree: ast.Module) -> bool:
     guarded = (ast.FunctionDef, ast.ClassDef)
-    statements = [node for node in tree.body if not isinstance(node, guarded)]
-    return any(calls_trainer(node) and not ast.unparse(node).startswith("if __name__") for node in statements)
+    lines = [ast.unparse(node) for node in tree.body if not isinstance(node, guarded)]
+    return any(re.search(r"\b(fit|spawn)\(", line) and not line.startswith("if __name__") for line in lines)
 
 
 def run_harmlessly(tree: ast.Module, origin: str, names: dict[str, Any]) -> None:
@@ -64,7 +62,11 @@ def _native_writers_watched() -> Iterator[None]:
 
 
 def _write_unless_destructive(write: Callable[..., Any], keyword: str, *args: Any, **kwargs: Any) -> Any:
-    _audit("os.truncate", (args[1] if len(args) > 1 else kwargs.get(keyword),))
+    try:
+        _audit("os.truncate", (args[1] if len(args) > 1 else kwargs.get(keyword),))
+    except _WouldDestroy as target:  # They return nothing, so the rest of the statement can go on.
+        log.warning("Skipped a save that would have destroyed %s.", target)
+        return None
     return write(*args, **kwargs)
 
 

@@ -53,3 +53,39 @@ def test_a_script_changes_with_what_its_classes_and_functions_depend_on(old, new
 
 def test_stored_fingerprints_stay_true_in_every_version_of_hogwild_and_of_python():
     assert fingerprint(SCRIPT.encode()).startswith("a4156f3c43e9ae18")
+
+
+TEMPLATE = """
+import hogwild as hw, torch
+options, parser, scaler = {}, Parser(), Scaler()
+%s
+class Own:
+    width = width
+    def step(self):
+        return options, args, fitted, torch
+%s
+def main():
+    hw.fit(Own(), epochs=EPOCHS)
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "counts"),
+    [
+        ("Own.depth = N", True),
+        ("width = N", True),
+        ("options.update(a=N)", True),
+        ("for fitted in [N]: pass", True),
+        ("with open('N') as args: pass", True),
+        ("if N: width = 8", True),
+        ("fitted = scaler.fit(data, parts=N)", True),
+        ("parser.add_argument('--a', default=N); args = parser.parse_args()", True),
+        ("EPOCHS = N", False),
+        ("torch.save(weights, 'N')", False),
+        ("print(N)", False),
+    ],
+)
+def test_each_way_to_write_a_name(line, counts):
+    before, after = ((TEMPLATE % (each, each)).encode() for each in (line.replace("N", n) for n in "12"))
+    assert (fingerprint(before, script=True) != fingerprint(after, script=True)) == counts

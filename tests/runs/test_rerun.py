@@ -16,7 +16,7 @@ from hogwild.runs.rerun import run_harmlessly
         "subprocess.run(['rm', '-r', 'run'])",
         "open('run/log', 'w')",
         "pathlib.Path('new').write_text('x'); os.replace('new', 'run/log')",
-        "import torch; torch.save({}, 'run/log')",
+        "import torch; done = [torch.save({}, 'run/log')]; print(done)",
         "from torch import save; save({}, f=pathlib.Path('run/log'))",
         "from safetensors.torch import save_file; save_file({}, 'run/log')",
     ],
