@@ -20,7 +20,7 @@ hogwild-launch [CONFIG.toml] [--task NAME | FILE.py:Class | module:Class] [--wor
 
 Flags beat the config file, which beats the task's defaults. `--set` takes any key, as in `optim.clip_norm=1`
 or `task.width=64`; a value that is not TOML is a string. `--task` is `task.name`. An unknown key is an error.
-A key with no default below takes `none`, to switch off what a task has set: `--set optim.clip_norm=none`.
+`none` switches off `gpus`, `init` or an optional number or choice, as in `--set optim.clip_norm=none`.
 `epochs` or `max_steps` replaces both of a task's limits, and another `eval.metric` its `mode` and `target`.
 Paths are relative to the working folder. A run has at most 512 ranks. [Files](files.md) has the encodings and
 the size that a config file may have.

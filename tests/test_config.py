@@ -120,6 +120,7 @@ def test_a_tasks_defaults_give_way():
     [
         ("max", "acc val/f1 top5 recall@10 mean_reciprocal_rank rougeL r2"),
         ("max", "f1-score roc-auc mAP@0.5 top-1 mIoU valAcc"),
+        ("max", "rank1_accuracy rank_acc f_score fscore f2 f_1 r_squared r_at_10 r5 P@5"),
         ("min", "loss rmse mean_rank top1_error f_mse r_mae top_rank layer2 valLoss"),
     ],
 )
@@ -147,6 +148,8 @@ def test_giving_a_key_the_value_that_it_has_changes_nothing(key):
         ([{"optimizer": "Adam"}], {"optim.betas": [0.0, 0.9]}),
         ([{"epochs": 50}], {"epochs": 50, "max_steps": None}),
         ([{"max_steps": "none"}], {"epochs": 3, "max_steps": None}),
+        ([{"optimizer": None, "eval.metric": None}], {"eval.mode": "min", "optim.betas": [0.0, 0.9]}),
+        ([{"init": "a", "gpus": [0]}, {"init": "none", "gpus": "none"}], {"init": None, "gpus": []}),
         ([{"eval.metric": "loss"}], {"eval.mode": "min", "eval.target": None}),
         (
             [{"eval.mode": "max", "eval.target": 5}, {"eval.metric": "z"}],
@@ -173,3 +176,8 @@ def test_a_default_that_was_switched_off_stays_off_in_the_stored_config(key, off
     again = config.resolve(OWN, config.read_settings(tmp_path / "config.toml"))
     assert reduce(getattr, key.split("."), again) is None
     assert again.model_dump() == resolved.model_dump()
+
+
+def test_a_run_cannot_be_left_without_a_limit():
+    with pytest.raises(InputError, match="epochs = 'none' leaves the run with no limit"):
+        config.resolve({"epochs": 100}, {"epochs": "none"})

@@ -8,6 +8,7 @@ from hogwild.config.layers import (
     read_file,
     read_settings,
     resolve,
+    without_replaced_limits,
 )
 from hogwild.config.schema import (
     MAX_WORKERS,
@@ -46,4 +47,5 @@ __all__ = [
     "read_settings",
     "resolve",
     "validate",
+    "without_replaced_limits",
 ]

@@ -13,6 +13,7 @@ from hogwild.readers.text import excerpt, line_error, read_text
 
 MAX_FILE_BYTES = 1 << 20
 _DEFAULT_EPOCHS = 10
+_USUAL = Config()
 _LIMITS = ("epochs", "max_steps")
 
 
@@ -57,24 +58,32 @@ def combine(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Merges layers of values. A later one beats an earlier one, and None restores the default."""
     merged: dict[str, Any] = {}
     for layer in map(nest, layers):
-        old, new = (flatten(values).get("eval.metric") for values in (merged, layer))
-        if old and new and old != new:  # The direction and the target were the old metric's.
+        old = flatten(merged).get("eval.metric")
+        if old and old != (flatten(layer).get("eval.metric", old) or _USUAL.eval.metric):
+            # The direction and the target were the old metric's.
             merged["eval"] = {k: v for k, v in merged["eval"].items() if k not in ("mode", "target")}
         merged = merge(merged, layer)
     return merged
 
 
+def without_replaced_limits(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Either limit on a run's length replaces both of those below it."""
+    replaced = not all(is_none(upper.get(limit)) for limit in _LIMITS)
+    return {key: value for key, value in lower.items() if not (replaced and key in _LIMITS)}
+
+
 def resolve(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Config:
     """The config for what the user has given, on top of a task's defaults."""
-    usual, given = Config(), nest(given)
-    defaults = combine({"optimizer": usual.optimizer, "eval.metric": usual.eval.metric}, defaults)
-    if not all(is_none(given.get(limit)) for limit in _LIMITS):
-        defaults = {key: value for key, value in defaults.items() if key not in _LIMITS}
+    given = nest(given)
+    defaults = combine({"optimizer": _USUAL.optimizer, "eval.metric": _USUAL.eval.metric}, defaults)
+    defaults = without_replaced_limits(defaults, given)
     own = str(defaults["optimizer"]).lower()
-    if str(given.get("optimizer") or own).lower() != own:
+    if str(given.get("optimizer", own) or _USUAL.optimizer).lower() != own:
         # The task chose these for its own optimiser, and another may not even have them.
         specific = set(Hyperparameters.model_fields) - {"weight_decay"}
         defaults["optim"] = {k: v for k, v in defaults.get("optim", {}).items() if k not in specific}
     config = validate(combine(defaults, given))
     unlimited = config.epochs is None and config.max_steps is None
+    if unlimited and given.get("epochs") is not None:
+        raise InputError(f"epochs = {given['epochs']!r} leaves the run with no limit. Give max_steps too.")
     return config.replace({"epochs": _DEFAULT_EPOCHS}) if unlimited else config

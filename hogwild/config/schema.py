@@ -16,7 +16,6 @@ NONE = "none"
 """TOML has no None. This word clears an optional key, and so overrules a task's default."""
 
 _OPEN_TABLES = ("task.", "data.streams.", "optim.args.", "sparse.args.")
-_PATHS = ("run_dir", "init")
 
 Count = Annotated[int, Field(ge=1, lt=2**48)]
 Natural = Annotated[int, Field(ge=0, lt=2**48)]
@@ -28,6 +27,8 @@ Name = Annotated[str, Field(min_length=1)]
 
 
 def _gpu_list(value: Any) -> Any:
+    if is_none(value):
+        return []
     if isinstance(value, str):
         parts = [part.strip() for part in value.split(",") if part.strip()]
         return [int(part) if part.isdecimal() else part for part in parts]
@@ -318,7 +319,7 @@ class Config(Table):
 
     def cleared(self) -> dict[str, Any]:
         """The keys that were switched off. config.toml holds them too, or a task's defaults would return."""
-        given = flatten(self.model_dump(exclude={"task", *_PATHS}, exclude_unset=True))
+        given = flatten(self.model_dump(exclude={"task", "run_dir"}, exclude_unset=True))
         return nest({key: NONE for key in keys() if key in given and given[key] is None})
 
 
@@ -350,7 +351,7 @@ def _with_defaults(values: Mapping[str, Any], schema: type[Table]) -> dict[str, 
         if key in tables and isinstance(value, Mapping):
             kept[key] = _with_defaults(value, tables[key])
         elif key in fields and fields[key].default is None:
-            kept[key] = None if key not in _PATHS and is_none(value) else value
+            kept[key] = None if key != "run_dir" and is_none(value) else value
         elif value is not None or key not in fields:
             kept[key] = value
     return kept

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hogwild.config import Config, combine, flatten, validate
+from hogwild.config import Config, combine, flatten, validate, without_replaced_limits
 from hogwild.errors import InputError
 from hogwild.launch.blueprint import Blueprint
 from hogwild.launch.keeper import ENV_SIZES
@@ -193,8 +193,8 @@ def find(given: Mapping[str, Any]) -> tuple[dict[str, Any], Earlier | None]:
     if not folder.has_checkpoint(run_dir) and (names_task or not (run_dir / "config.toml").exists()):
         return settings, None
     stored, damaged = folder.read_config(run_dir), []
-    dropped = ["gpus", *(["epochs", "max_steps"] if settings.keys() & {"epochs", "max_steps"} else [])]
-    settings = combine({key: value for key, value in stored.items() if key not in dropped}, settings)
+    kept = {key: value for key, value in stored.items() if key != "gpus"}
+    settings = combine(without_replaced_limits(kept, settings), settings)
     checkpoint = checkpoints.newest(run_dir, "last", lambda path, problem: damaged.append((path, problem)))
     if checkpoint is None:
         return settings, None

@@ -112,6 +112,7 @@ def write_artifacts(run_dir: Path, artifacts: Mapping[str, bytes]) -> None:
 
 def read_artifacts(path: Path) -> dict[str, bytes]:
     """Of a run, given by its folder or by one of its checkpoints."""
-    in_checkpoint = [folder for folder in path.resolve().parents[:2] if folder.name == "checkpoints"]
-    run_dir = in_checkpoint[0].parent if in_checkpoint and not (path / "summary.json").exists() else path
-    return {file.name: file.read_bytes() for file in (run_dir / "artifacts").glob("[!.]*")}
+    above = [folder.parent for folder in path.resolve().parents[:2] if folder.name == "checkpoints"]
+    run_dirs = [folder for folder in (path, *above) if (folder / "summary.json").is_file()]
+    files = (run_dirs[0] / "artifacts").glob("[!.]*") if run_dirs else ()
+    return {file.name: file.read_bytes() for file in files}

@@ -383,7 +383,9 @@ def test_init_brings_the_artifacts_of_the_weights_or_says_that_it_cannot(within,
             self.context.artifacts.setdefault("words", str(self.context.config.seed).encode())
 
     first = hogwild.fit(Worded(), workers=0, max_steps=1, seed=1, run_dir=tmp_path / "a").run_dir
-    torch.save(hogwild.load_state_dict(first), loose := tmp_path / "loose.pt")
+    for name in ("checkpoints", "artifacts/unrelated"):  # A project's own folders, and no run's.
+        (tmp_path / name).mkdir(parents=True)
+    torch.save(hogwild.load_state_dict(first), loose := tmp_path / "checkpoints/loose.pt")
     init = loose if within is None else next(first.glob(within)) if within else first
     hogwild.fit(Worded(), workers=0, max_steps=1, seed=2, init=init, run_dir=tmp_path / "b")
     assert (tmp_path / "b/artifacts/words").read_text() == ("2" if within is None else "1")

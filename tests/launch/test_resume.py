@@ -81,6 +81,11 @@ def test_a_higher_limit_carries_on_mid_epoch(kind, tmp_path):
     assert begin(tmp_path / "a", kind(dropout=0.3), epochs=3) == result
 
 
+def test_switching_one_limit_off_keeps_the_other(tmp_path):
+    begin(tmp_path, epochs=2, max_steps=5)
+    assert begin(tmp_path, max_steps="none").samples == 200
+
+
 def test_a_schedule_keeps_its_first_horizon(tmp_path):
     begin(tmp_path, max_steps=10, schedule={"kind": "linear", "final_scale": 0.5}, log={"every_steps": 1})
     begin(tmp_path, max_steps=20)
