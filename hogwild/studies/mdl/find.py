@@ -103,7 +103,7 @@ def write_tasks(out: Path, names: Sequence[str], sizes: Sequence[int]) -> list[P
         for size in dict.fromkeys(sizes or family.sizes):
             if size not in family.possible:
                 limits = f"{family.possible[0]} to {family.possible[-1]}"
-                raise InputError(f"{name} has no size {size}. Give one from {limits}, or choose with --task.")
+                raise InputError(f"{name} has no size {size}. Give one from {limits}, or choose a --family.")
             folders.append(out / name / str(size))
             files |= _files(folders[-1], family.puzzle(size))
     try:

@@ -12,11 +12,13 @@ from typing import Any
 
 import tomli_w
 
-from hogwild.config import combine, flatten
+from hogwild.config import Config, combine, flatten
 from hogwild.errors import InputError
+from hogwild.launch import options
 from hogwild.runs.files import read_json, write_atomically, write_json
 from hogwild.runs.live import hold
-from hogwild.studies.mdl.plan import Training
+from hogwild.runs.sources import task_identity
+from hogwild.studies.mdl.plan import Mdl, Training
 from hogwild.studies.mdl.study import MANIFEST, Study
 
 FORMAT = 1
@@ -47,7 +49,7 @@ class Folder:
             elif not study.config.resume:
                 raise InputError(f"{self.path} holds a study. Add --resume, or choose another --run-dir.")
             else:
-                self._check_same(read_json(manifest, FORMAT).get("identity", {}), identity)
+                self._check_same(read_json(manifest, FORMAT).get("identity", {}), identity, _usual(study))
             settings = combine(study.config.cleared(), study.stored())
             write_atomically(self.path / "config.toml", tomli_w.dumps(settings).encode())
             (self.path / "blocks").mkdir(exist_ok=True)
@@ -61,7 +63,10 @@ class Folder:
     def scratch(self) -> Path:
         return self.path / ".scratch"
 
-    def _check_same(self, old: dict[str, Any], new: dict[str, Any]) -> None:
+    def _check_same(self, old: dict[str, Any], new: dict[str, Any], usual: dict[str, Any]) -> None:
+        # Keys that a later version has added were at their defaults, and a task's file may have moved.
+        old = {key: usual[key] for key in new.keys() & usual.keys()} | old
+        old, new = (each | {"task.name": task_identity(each.get("task.name", ""))} for each in (old, new))
         changes = [
             f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
             for key in sorted(old.keys() | new.keys())
@@ -117,6 +122,11 @@ class Folder:
                     if not self.is_done(training):
                         yield training
                     fcntl.lockf(claims, fcntl.LOCK_UN, 1, place)
+
+
+def _usual(study: Study) -> dict[str, Any]:
+    task = next(iter(study.subjects.values())).task
+    return flatten(Config().stored() | {"mdl": Mdl().model_dump(), "task": options.defaults(type(task))})
 
 
 def _identity(study: Study) -> dict[str, Any]:

@@ -149,7 +149,8 @@ def _resumed(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_length(settings: Mapping[str, Any]) -> None:
-    if settings.get("epochs") is not None and settings.get("max_steps") is None:
+    limits = validate({key: settings.get(key) for key in ("epochs", "max_steps")})
+    if limits.max_steps is None and (limits.epochs is not None or "max_steps" in settings):
         raise InputError("Each block trains for the same number of updates, not epochs. Give --max-steps N.")
     if unused := [key for key in flatten(settings) if key in UNUSED or key.partition(".")[0] in UNUSED]:
         log.warning("These settings do not apply to hogwild mdl: %s.", ", ".join(unused))

@@ -51,3 +51,11 @@ def test_a_newer_format_is_refused(study, file):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
     with pytest.raises(InputError, match="has format 99"):
         resume(study)
+
+
+def test_a_key_that_the_study_has_never_heard_of_was_at_its_default(study):
+    manifest = json.loads((study / "study.json").read_text())
+    for key in ("sync.staleness", "mdl.doubling"):
+        del manifest["identity"][key]
+    (study / "study.json").write_text(json.dumps(manifest))
+    assert resume(study)["online_cross_entropy"] == pytest.approx(BITS_PER_EXAMPLE, abs=1e-4)

@@ -260,6 +260,11 @@ def test_a_resume_may_add_seeds_but_not_change_the_study(folder, tmp_path):
         study(folder, *arguments, "--resume", "--lr", 0.1)
     assert study(folder, *arguments, "--resume", "--seeds", 2)[0] == first | {"seed": 0}
     assert before.items() < stamps(folder).items()
+    (tmp_path / "moved").mkdir()
+    moved = shutil.copy(source, tmp_path / "moved")
+    assert study(folder, "--task", f"{moved}:Coin", "--resume", "--seeds", 1) == [first]
+    with pytest.raises(InputError, match="Give --max-steps N"):
+        study(folder, *arguments[:4], "--resume", "--set", "max_steps=none")
     source.write_text(source.read_text().replace("mean() / 2", "mean()"))
     with pytest.raises(InputError, match="the code"):
         study(folder, *arguments, "--resume")
