@@ -101,7 +101,9 @@ def task_name(settings: Mapping[str, Any]) -> str:
     return str(config.flatten(settings).get("task.name", DEFAULT_TASK))
 
 
-def checked(settings: Mapping[str, Any], wishes: Wishes, *, quiet: bool = False) -> config.Config:
+def checked(
+    settings: Mapping[str, Any], wishes: Wishes, *, quiet: bool = False, ranked: bool = False
+) -> config.Config:
     """Does what `--check` does, to the very config that the job will read."""
     from hogwild.launch.named import check_named
     from hogwild.shared import cuda
@@ -112,7 +114,7 @@ def checked(settings: Mapping[str, Any], wishes: Wishes, *, quiet: bool = False)
     if quiet or wishes.gpu_count:  # With no GPU chosen yet, the check would announce a run on the CPU.
         stored = config.combine(stored, {"log.quiet": True})
     with _stdout_to_stderr():
-        resolved = check_named(stored, TASKS, DEFAULT_TASK)
+        resolved = check_named(stored, TASKS, DEFAULT_TASK, ranked=ranked)
     if wishes.gpu_count:
         resolved.replace({"gpus": list(range(wishes.gpu_count))})  # Refuses what cannot run on a GPU.
     return resolved

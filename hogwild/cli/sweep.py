@@ -39,7 +39,8 @@ def _requests(
     # Loading the data for each of a thousand trials would take hours. But a task's defaults may follow
     # from its options, so each trial takes them from the checked one whose options are most like its own.
     examples = [
-        (trial, checked(settings_of(trial), wishes, quiet=True)) for trial in search.covering(trials, space)
+        (trial, checked(settings_of(trial), wishes, quiet=True, ranked=not number))
+        for number, trial in enumerate(search.covering(trials, space))
     ]
     configs = []
     for trial in trials:
@@ -54,7 +55,7 @@ def _requests(
     requests = []
     for repeat in range(seeds):
         for number, (trial, resolved) in enumerate(zip(trials, configs, strict=True)):
-            seed = resolved.seed + repeat
+            seed = resolved.seed + repeat * resolved.probe.seeds  # No two probes share a candidate.
             own: dict[str, Any] = {
                 "seed": seed,
                 "run_dir": parent and os.path.join(parent, f"trial{number}-seed{seed}"),

@@ -39,12 +39,14 @@ def launch_named(settings: Mapping[str, Any], tasks: Mapping[str, str], default:
             return train(task, config, sources, earlier, children, owned=True)
 
 
-def check_named(settings: Mapping[str, Any], tasks: Mapping[str, str], default: str) -> Config:
+def check_named(
+    settings: Mapping[str, Any], tasks: Mapping[str, str], default: str, *, ranked: bool = False
+) -> Config:
     with messages(_quiet(settings)):
         with uncollected():
             from hogwild.launch.tasks import check
 
-        return check(*_load(settings, tasks, default))
+        return check(*_load(settings, tasks, default), ranked=ranked)
 
 
 def _quiet(settings: Mapping[str, Any]) -> bool:

@@ -39,10 +39,12 @@ def train(
     return start.start(blueprint, config, earlier, children)
 
 
-def check(task: Task, config: Config, sources: Sources, earlier: Earlier | None) -> Config:
+def check(task: Task, config: Config, sources: Sources, earlier: Earlier | None, *, ranked: bool) -> Config:
     """Does all that comes before the first step, and writes nothing."""
     settled = settle(task, config, earlier)
     prepared = prepare(task, settled, sources, earlier)
+    if ranked and not prepared.val:
+        log.warning("The task has no val_data(), so these runs will have no scores to be ranked by.")
     if config.probe.seeds > 1:
         probe.trial_config(prepared, settled)
     blueprint = _assemble(prepared, settled, earlier)

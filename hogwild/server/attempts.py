@@ -170,7 +170,8 @@ def _order(job: Job, origin: Origin, job_dir: Path) -> dict[str, Any]:
     command = job.command
     if command is None:
         # With -P, as with the hogwild-launch script, a file in the job's folder shadows no library.
-        command = [origin.python, "-P", "-m", "hogwild", "launch", str(job_dir / "config.toml")]
+        command = [origin.python, "-P", "-m", "hogwild", "launch"]
+        command += [str(job_dir / "config.toml")] if (origin.config or "").strip() else []
         command += [f"--run-dir={job.run_dir}", f"--workers={job.workers}"]
         command += [f"--gpus={','.join(map(str, range(len(job.gpus))))}"]
         command += [f"--set=compute.threads={job.threads}"]

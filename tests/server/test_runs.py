@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 
 import psutil
 import pytest
 import torch
 
 from hogwild.runs.summary import read_summary
+from tests.launching import TASKS
 from tests.server.lab import CORES, TASK, gone, until
 
 pytestmark = pytest.mark.timeout(400)
@@ -100,6 +102,21 @@ def test_a_run_that_would_fail_at_night_fails_now(lab, argument, message):
     before = lab.client.get("/jobs")["total"]
     done = lab.cli("submit", "--task", TASK, argument, status=2)
     assert (message in done.stderr, done.stdout, lab.client.get("/jobs")["total"]) == (True, "", before)
+
+
+def test_a_job_with_no_settings_at_all_trains_the_default_task(lab):
+    job_id = lab.client.post("/jobs", lab.submission({"name": "bare", "config": "", "workers": 0}))["jobs"][
+        0
+    ]["id"]
+    until(lambda: lab.job(job_id)["run"] or lab.job(job_id)["ended_at"], 120)
+    assert lab.job(job_id)["config"]["task.name"] == "eqa", lab.log(job_id)
+
+
+def test_a_sweep_keeps_probes_apart_and_warns_if_it_cannot_rank(lab):
+    common = ["sweep", "--check", "--task", f"{TASKS}:Line", "--seeds=3"]
+    names = lab.cli(*common, "--set=probe.seeds=4").stdout
+    assert re.findall(r"seed=(\d+)", names) == ["0", "4", "8"]
+    assert "no scores to be ranked by" in lab.cli(*common, "--set=task.val=false").stderr
 
 
 def test_a_sweep_ranks_its_trials_and_lists_the_diverged_one_apart(lab):
