@@ -212,7 +212,7 @@ class Control:
         first, bins = self.slots[0], state["staleness_counts"]
         first[at.STALE_BINS : at.STALE_BINS + len(bins)] = bins
         first[[at.STALE_SUM, at.STALE_MAX]] = state["staleness_sum"], state["staleness_max"]
-        self.remedy_sums[0] = state.get("staleness_remedy_sums", 0)  # Older checkpoints have none.
+        self.remedy_sums[0] = state["staleness_remedy_sums"]
         for index, (name, value) in enumerate(state["counters"].items()):
             line = counter_line(name)
             line[1] = value

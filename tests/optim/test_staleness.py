@@ -15,7 +15,6 @@ from hogwild import InputError, optim
 from hogwild.optim import rules, staleness
 from hogwild.optim.state import Group, allocate_state
 from hogwild.optim.updater import Updater
-from hogwild.shared.control import Control
 from hogwild.shared.slot import Slot
 from tests.launching import assert_same_weights
 from tests.tasks import Line
@@ -186,13 +185,6 @@ def test_real_ranks_record_it_and_a_resume_keeps_the_record(tmp_path):
     alone = hogwild.fit(task, run_dir=tmp_path, workers=0, max_steps=first.steps + 3, resume=True)
     assert alone.steps == first.steps + 3
     assert alone.staleness_remedy == pytest.approx(record)
-
-
-def test_a_checkpoint_from_before_the_remedy_loads():
-    state, control = Control().state(), Control()
-    del state["staleness_remedy_sums"]
-    control.restore(state, 2)
-    assert control.staleness_remedy() is None
 
 
 def take_turns(rank, model, optimizer):
