@@ -16,11 +16,11 @@ from hogwild.readers.images import Size, read_image, usual_size
 from hogwild.workloads.eqa import files
 from hogwild.workloads.eqa.frames import Frames, Route, write_frames
 from hogwild.workloads.folders import new_folder
+from hogwild.workloads.unspaced import UNSPACED
 
 UPSTREAM_SIDE = 224
 _PUNCTUATION = string.punctuation + "\u00bf\u00a1\u201c\u201d\u2018\u2019\u3001\u3002"
 _CONTROL = re.compile(r"[\x00-\x1f]")
-_UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # Thai, kana and Han.
 _FIRST_ACTION, _FORWARD, _STOP = 1, 2, 5
 
 Encoded = Iterable[tuple[Hashable, Path | bytes]]
@@ -35,7 +35,7 @@ class Question(Route):
 
 def tokenise(text: str) -> list[str]:
     """Words without the punctuation around them. In a script that has no spaces, each character is one."""
-    words = (word.strip(_PUNCTUATION) for word in _UNSPACED.sub(r" \g<0> ", _plain(text)).split())
+    words = (word.strip(_PUNCTUATION) for word in UNSPACED.sub(r" \g<0> ", _plain(text)).split())
     return [word for word in words if word]
 
 

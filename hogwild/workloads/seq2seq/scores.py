@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from hogwild.workloads.seq2seq.corpus import LETTER
+from hogwild.workloads.unspaced import UNSPACED
 
 ROUGE = ("rouge1", "rouge2", "rougeL")
 _WORD = re.compile(f"{LETTER}+")
@@ -14,7 +15,7 @@ class _Words:
     """On ASCII this is rouge-score's own tokeniser, which would drop every other letter and so score 0."""
 
     def tokenize(self, text: str) -> list[str]:
-        return _WORD.findall(text.lower())
+        return _WORD.findall(UNSPACED.sub(r" \g<0> ", text.lower()))
 
 
 def compare(outputs: Sequence[str], references: Sequence[str]) -> dict[str, float]:

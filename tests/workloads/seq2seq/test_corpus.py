@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
 from hogwild.workloads.seq2seq.corpus import TOKENIZERS, Corpus, Text
@@ -73,3 +74,9 @@ def test_scores_are_rouge_scores_own_on_english_and_also_work_in_other_scripts()
     assert compare(["δύο λέξεις", "ένα"], ["δύο λέξεις", "δύο"]) == dict.fromkeys(
         ["exact_match", *ROUGE], 0.5
     )
+
+
+@pytest.mark.parametrize("text", ["中国央行降", "ひらカナー", "ก\u0e34นขา", "中国ab行降"])
+def test_rouge_counts_each_character_of_a_script_without_spaces(text):
+    scores = compare([text[:-1] + "x"], [text])
+    assert [scores[name] for name in ROUGE] == pytest.approx([4 / 5, 3 / 4, 4 / 5])
