@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,7 +52,7 @@ def read_pairs(
             raise InputError(f"Both {found[0]} and {found[1].name} could hold the targets. Move one away.")
         if found or need_targets:
             return _aligned(path, found[0] if found else path.with_name(partners[0]))
-    elif name.endswith(TABLES) or source is not None:
+    elif is_table(path, source, target, need_targets=need_targets):
         return _table(path, source, target, need_targets)
     elif _starts_like_scan(path):
         return _scan(path)
@@ -62,6 +62,19 @@ def read_pairs(
             "or lines of 'IN: ... OUT: ...'. Rename it, or set task.source_key and task.target_key."
         )
     return (Pair(number, line, "") for number, line in read_lines(path))
+
+
+def is_table(path: Path, source: str | int | None, target: str | int | None, *, need_targets: bool) -> bool:
+    """Naming a column makes a table of a file whose name does not say what it is. But a run's columns stay
+    set for `hogwild predict`, and sentences have commas and spaces: there it takes a header, or tabs."""
+    name = _plain_name(path)
+    if name.endswith(TABLES):
+        return True
+    if not (source or target) or name.endswith(tuple(ALIGNED)) or _starts_like_scan(path):
+        return False
+    head = _head(path, 20)
+    has_header = any(source in re.split(r'\s*[\t,;|"]\s*', line) for line in head[:1])
+    return need_targets or has_header or all("\t" in line for line in head)
 
 
 def _plain_name(path: Path) -> str:
@@ -104,9 +117,14 @@ def _table(
         yield Pair(line, text(line, first), text(line, second))
 
 
-def _starts_like_scan(path: Path) -> bool:
+def _head(path: Path, count: int) -> list[str]:
+    """The first lines that are not blank, without their outer spaces."""
     with closing(read_lines(path)) as lines:
-        return bool(_SCAN_LINE.match(next((line for _, line in lines if line.strip()), "")))
+        return list(islice((line.strip() for _, line in lines if line.strip()), count))
+
+
+def _starts_like_scan(path: Path) -> bool:
+    return any(map(_SCAN_LINE.match, _head(path, 1)))
 
 
 def _scan(path: Path) -> Iterator[Pair]:

@@ -1,6 +1,7 @@
 """The `seq2seq` task: its options, and how its data, learner and scores fit together."""
 
 import inspect
+import json
 import logging
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,12 +19,13 @@ from hogwild.workloads.seq2seq.corpus import TOKENIZERS, Batch, Corpus, Text
 from hogwild.workloads.seq2seq.decoding import search
 from hogwild.workloads.seq2seq.learners import LEARNERS
 from hogwild.workloads.seq2seq.learners.base import Learner
-from hogwild.workloads.seq2seq.pairs import find_splits, read_pairs
+from hogwild.workloads.seq2seq.pairs import find_splits, is_table, read_pairs
 from hogwild.workloads.seq2seq.vocabulary import Vocabulary, commonest
 from hogwild.workloads.splits import note_holdout
 
 VOCABULARY = "vocab.json"
 GIVEN = "eval_data"
+WITH_TARGETS = ("train", "val")
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +71,8 @@ class Seq2Seq(Task):
         if holdout and ("val" in self.files or self.generated):
             source = data or "The generated data"
             raise InputError(f"{source} has a validation split of its own. Remove task.holdout.")
-        self.columns, self.tokenizer, self.lowercase = (source_key, target_key), tokenizer, lowercase
+        self.columns = (source_key or None, target_key or None)
+        self.tokenizer, self.lowercase = tokenizer, lowercase
         self.max_source, self.max_target = max_source, max_target
         self.vocab_size, self.min_count = (
             vocab_size,
@@ -106,17 +109,24 @@ class Seq2Seq(Task):
             logger.warning(
                 "No task.data was given, so the data is generated: made-up news and its headlines."
             )
-        if self.holdout or VOCABULARY not in self.context.artifacts:  # Or else there is no need to read it.
-            note_holdout(self, len(self._read("train")), self.holdout, self.data_seed)
+        splitting = {"tokenizer": self.tokenizer, "lowercase": self.lowercase}
+        options = splitting | {"vocab_size": self.vocab_size, "min_count": self.min_count}
         if VOCABULARY not in self.context.artifacts:
             if (init := self.context.config.init) is not None:
                 logger.warning(
                     "%s has no vocabulary: its weights fit only the data that they were trained on.", init
                 )
-            keep(self, VOCABULARY, **vars(self._count_words()))
+            keep(self, VOCABULARY, **options, **vars(self._count_words()))
         stored = recall(self, VOCABULARY)
-        if not all(isinstance(stored.get(side), list) for side in ("source", "target")):
+        has_words = all(isinstance(stored.get(side), list) for side in ("source", "target"))
+        if not has_words or options.keys() - stored.keys():
             raise InputError(f"The run's artifacts/{VOCABULARY} is not one of seq2seq. Give a seq2seq run.")
+        for name, value in options.items():
+            if value != stored[name]:
+                made = f"The run's vocabulary was made with task.{name} = {json.dumps(stored[name])}"
+                if name in splitting:
+                    raise InputError(f"{made}, and does not fit {json.dumps(value)}. Set it as it was.")
+                logger.warning("%s, and is kept, so %s has no effect.", made, value)
         self.vocabulary = Vocabulary(stored["source"], stored["target"])
         if self.pointer and self.vocabulary.source != self.vocabulary.target:
             raise InputError("The run's vocabulary is not one of task.model = 'pointer'. Set its own model.")
@@ -125,12 +135,17 @@ class Seq2Seq(Task):
         return self.learner(self.vocabulary.source_size, self.vocabulary.target_size, **self.sizes)
 
     def train_data(self) -> Corpus:
+        self._refuse_unused_options()
         if self.scored:
             self._require_targets(self._text(self.scored))  # Now, and not at the first evaluation.
         return self._corpus("train")
 
     def val_data(self) -> Corpus | None:
-        return self._corpus(self.scored or "val") if self._has_val() else None
+        if self._has_val():
+            return self._corpus(self.scored or "val")
+        if "val" not in self.files:
+            logger.warning("There is no val split, so nothing is scored. Set task.holdout or task.eval_data.")
+        return None
 
     def collate(self, samples: Batch) -> Batch:
         return samples
@@ -176,6 +191,18 @@ class Seq2Seq(Task):
             )
         return rows
 
+    def _refuse_unused_options(self) -> None:
+        """Only in training: `eval` and `predict` inherit the run's options, whatever file they are given."""
+        if self.data_seed and not (self.generated or self.holdout):
+            raise InputError("task.data_seed has no effect on task.data without task.holdout. Remove it.")
+        if any(self.columns) and not any(
+            is_table(path, *self.columns, need_targets=split in WITH_TARGETS)
+            for split, path in self.files.items()
+        ):
+            raise InputError(
+                "task.source_key and task.target_key are columns, and no file is a table. Remove them."
+            )
+
     def _has_val(self) -> bool:
         """FIND's folders have a val split whose targets are all blank. There is nothing to score in it."""
         if self.scored or self.holdout:
@@ -189,12 +216,16 @@ class Seq2Seq(Task):
     def _require_targets(self, text: Text) -> None:
         if not text.targets.lengths.any():
             path = self.files.get(self.scored or "val", "The held-out share")
-            raise InputError(f"{path} has no targets to score against. Such data is for hogwild predict.")
+            hint = " If it is a table, end its name in .csv or .tsv." if any(self.columns) else ""
+            raise InputError(
+                f"{path} has no targets to score against. Such data is for hogwild predict.{hint}"
+            )
 
     def _text(self, split: str) -> Text:
         if split != "train" and not (split == "val" and self.holdout):
             return self._read(split)
         whole = self._read("train")
+        note_holdout(self, len(whole), self.holdout, self.data_seed)
         if not self.holdout:
             return whole
         order = np.random.RandomState(self.data_seed).permutation(len(whole))
@@ -206,7 +237,7 @@ class Seq2Seq(Task):
     def _read(self, split: str) -> Text:
         if split not in self._texts:
             if split in self.files:
-                pairs = read_pairs(self.files[split], *self.columns, need_targets=split in ("train", "val"))
+                pairs = read_pairs(self.files[split], *self.columns, need_targets=split in WITH_TARGETS)
             elif self.generated:
                 pairs = generated.generate(split, self.data_seed)
             else:

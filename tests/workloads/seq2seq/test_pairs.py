@@ -50,6 +50,24 @@ def test_columns_by_name_or_place_and_scan_lines(tmp_path):
     assert read(tmp_path / "c.txt") == [("yes", "ja")]
 
 
+@pytest.mark.parametrize("columns", [(1, 2), ("body", "head"), (None, "head")])
+@pytest.mark.parametrize(
+    "lines", [["the bank cut rates"], ["on monday , rates fell", "later , they rose"], ["a\tb", "c; d"]]
+)
+def test_a_runs_columns_do_not_cut_plain_text(tmp_path, columns, lines):
+    write(tmp_path, {"new.txt": "\n".join(lines)})
+    assert read(tmp_path / "new.txt", *columns, need_targets=False) == [(line, "") for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [("yes\tja\n", (1, 2)), ('de,"en"\nja,yes\n', ("en", "de")), ("IN: yes OUT: ja\n", (1, 2))],
+)
+def test_a_file_to_score_keeps_its_targets_under_any_name(tmp_path, text, columns):
+    write(tmp_path, {"test.txt": text})
+    assert read(tmp_path / "test.txt", *columns, need_targets=False) == [("yes", "ja")]
+
+
 def test_blank_lines_and_unicode_separators_never_shift_the_pairing(tmp_path):
     write(tmp_path, {"train.src": "\na\nb\u2028b\x0c\x85b\nc\n", "train.dst": "0\n\n2\n3\n"})
     assert read(tmp_path / "train.src") == [("", "0"), ("a", ""), ("b\u2028b\x0c\x85b", "2"), ("c", "3")]

@@ -28,8 +28,9 @@ def data(tmp_path):
     return tmp_path / "data"
 
 
-def prepared(**options):
+def prepared(after=None, **options):
     task = Seq2Seq(**options)
+    task.context.artifacts.update(after.context.artifacts if after else {})
     task.prepare()
     return task
 
@@ -95,7 +96,8 @@ def test_the_vocabulary_stays_with_the_run_and_with_its_weights(data, tmp_path):
 def test_a_stored_vocabulary_of_format_1_loads_and_others_are_refused(data):
     task, stored = (
         Seq2Seq(data=data, model="lstm"),
-        b'{"format": 1, "source": ["a"], "target": ["\\u00e9"]}',
+        b'{"format": 1, "tokenizer": "spaces", "lowercase": false, "vocab_size": 5000, "min_count": 1, '
+        b'"source": ["a"], "target": ["\\u00e9"]}',
     )
     task.context.artifacts["vocab.json"] = stored
     task.prepare()
@@ -105,6 +107,65 @@ def test_a_stored_vocabulary_of_format_1_loads_and_others_are_refused(data):
         task.context.artifacts["vocab.json"] = content
         with pytest.raises(InputError, match=message):
             task.prepare()
+
+
+@pytest.mark.parametrize(("name", "value"), [("tokenizer", "characters"), ("lowercase", True)])
+def test_a_vocabulary_is_refused_for_text_that_is_split_another_way(data, name, value):
+    with pytest.raises(InputError, match=f"made with task.{name} = {json.dumps(value)}"):
+        prepared(prepared(data=data, **{name: value}), data=data)
+
+
+@pytest.mark.parametrize("name", ["vocab_size", "min_count"])
+def test_a_limit_that_a_kept_vocabulary_does_not_follow_is_warned_of(data, caplog, name):
+    first = prepared(data=data, **{name: 2})
+    prepared(first, data=data, **{name: 2})
+    assert not caplog.messages
+    assert prepared(first, data=data, **{name: 9}).context.artifacts == first.context.artifacts
+    assert f"task.{name} = 2, and is kept, so 9 has no effect" in caplog.text
+
+
+def test_a_run_that_trains_on_an_earlier_holdout_notes_that(data, tmp_path, capsys):
+    options = {"data": data / "train.src", **SMALL, "max_length": 2}
+    fit(Seq2Seq(**options, holdout=0.4), tmp_path / "a", max_steps=1)
+    fit(Seq2Seq(**options), tmp_path / "b", max_steps=1, init=tmp_path / "a")
+    assert "nothing is scored" in capsys.readouterr().err
+    assert json.loads((tmp_path / "b/artifacts/holdout.json").read_text())["drawn"]["share"] == 0
+
+
+def test_scoring_a_holdout_that_was_trained_on_is_warned_of(data, caplog):
+    prepared(prepared(data=data / "train.src"), data=data / "train.src", holdout=0.4).val_data()
+    assert "its scores are too good" in caplog.text
+
+
+def test_having_nothing_to_score_is_warned_of_only_when_it_is_asked_for(data, caplog):
+    task = prepared(data=data / "train.src")
+    task.train_data()  # All that hogwild mdl asks for.
+    assert not caplog.messages
+    assert task.val_data() is None and "nothing is scored" in caplog.text
+
+
+def test_empty_keys_clear_the_runs_columns(tmp_path):
+    (tmp_path / "train.tsv").write_text("a\tb\nc\td\n")
+    (tmp_path / "new.csv").write_text("id,text\n1,a c\n")
+    options = {"data": tmp_path / "train.tsv", "holdout": 0.5}
+    run = prepared(**options, source_key=1, target_key=2)
+    text = (
+        prepared(run, **options, eval_data=tmp_path / "new.csv", source_key="", target_key="").val_data().text
+    )
+    assert text.words(text.sources, 0) == ["a", "c"]
+
+
+@pytest.mark.parametrize("name", ["source_key", "target_key", "data_seed"])
+def test_an_option_without_effect_is_refused_in_training_and_not_in_scoring(data, name):
+    task = prepared(data=data, eval_data=data / "val.src", **{name: 1})
+    assert len(task.val_data()) == len(PAIRS)
+    with pytest.raises(InputError, match=f"task.{name} .* Remove"):
+        task.train_data()
+
+
+def test_columns_may_be_for_the_scored_file_alone(data):
+    (data / "other.txt").write_text("a\tb\n")
+    assert len(prepared(data=data, eval_data=data / "other.txt", source_key=1, target_key=2).train_data())
 
 
 def test_a_holdout_takes_pairs_and_their_words(tmp_path):
@@ -117,11 +178,11 @@ def test_a_holdout_takes_pairs_and_their_words(tmp_path):
     assert set(prepared(data=tmp_path, holdout=0.25, data_seed=1).val_data().text.lines.tolist()) != val
 
 
-def test_blank_targets_as_in_finds_folders_are_not_scored(data):
+def test_blank_targets_as_in_finds_folders_are_not_scored(data, caplog):
     for split in ("val", "test"):
         write_pairs(data, split, [("a", ""), ("b", "")])
     task = prepared(data=data, **SMALL)
-    assert task.val_data() is None and "eval.patience" not in task.defaults
+    assert task.val_data() is None and "eval.patience" not in task.defaults and not caplog.messages
     task = prepared(data=data, eval_split="test", **SMALL)
     for use in [task.train_data, lambda: task.evaluate(task.build_model(), [task.val_data()[0]])]:
         with pytest.raises(InputError, match=r"test\.src has no targets to score"):
