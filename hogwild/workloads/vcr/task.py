@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 ARTIFACT = "vcr.json"
 ANSWERS, RATIONALES, BOTH = "q_a", "qa_r", "q_ar"
 VOCAB_SIZE, MIN_COUNT = 30_000, 2
+MAX_REGIONS, ENCODER_LR_SCALE = 51, 0.05
 TokenLimits = Annotated[list[Annotated[int, Field(ge=8)]], Field(min_length=2, max_length=2)]
 
 
@@ -59,7 +60,7 @@ class Vcr(hogwild.Task):
         eval_data: str | Path | None = None,
         data_seed: Natural = 0,
         mirror: bool = True,
-        max_regions: Count = 51,
+        max_regions: Count = MAX_REGIONS,
         max_tokens: TokenLimits | None = None,
         vocab_size: Count = VOCAB_SIZE,
         min_count: Count = MIN_COUNT,
@@ -70,7 +71,7 @@ class Vcr(hogwild.Task):
         dropout: Share = 0.0,
         mark_repeats: bool = True,
         encoder: str | None = None,
-        encoder_lr_scale: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.05,
+        encoder_lr_scale: Annotated[float, Field(ge=0, allow_inf_nan=False)] = ENCODER_LR_SCALE,
     ) -> None:
         if width % heads:
             raise hogwild.InputError(f"task.width = {width} should be a multiple of task.heads = {heads}.")
@@ -80,6 +81,15 @@ class Vcr(hogwild.Task):
             )
         if data is None and (features or eval_data):
             raise hogwild.InputError("task.features and task.eval_data need task.data to train on. Set it.")
+        for name, value, default, used, where in [
+            ("encoder_lr_scale", encoder_lr_scale, ENCODER_LR_SCALE, encoder, "without task.encoder"),
+            ("mirror", mirror, True, features, "without task.features"),
+            ("max_regions", max_regions, MAX_REGIONS, features, "without task.features"),
+            ("data_seed", data_seed, 0, data is None, "with task.data"),
+        ]:
+            if value != default and not used:
+                fix = f"Remove it, or set it to {str(default).lower()}."
+                raise hogwild.InputError(f"task.{name} has no effect {where}. {fix}")
         self.data, self.features = as_path(data), as_path(features)
         self.eval_data = eval_path(eval_data, eval_split)
         self.eval_split, self.data_seed = eval_split, data_seed
@@ -102,16 +112,24 @@ class Vcr(hogwild.Task):
         if kept and kept["features"] != self._feature_size:
             raise hogwild.InputError(
                 f"The run had {kept['features'] or 'no'} features a region, and this data has "
-                f"{self._feature_size or 'none'}. Set task.features as it was."
+                f"{self._feature_size or 'none'}. Set task.features as it was. To start a new run from the "
+                "weights that fit, use hogwild export, then --init FILE."
             )
         words = [] if self.encoder else kept.get("words", [])
-        if not words and not self.encoder:
+        options = {"vocab_size": self.vocab_size, "min_count": self.min_count}
+        if words:
+            for name, value in options.items():
+                if value != kept[name]:
+                    made = f"The run's vocabulary was made with task.{name} = {kept[name]}"
+                    logger.warning("%s, and is kept, so %s has no effect.", made, value)
+            options = {name: kept[name] for name in options}
+        elif not self.encoder:
             words = common_words(texts_of(splits["train"]), self.vocab_size, self.min_count)
         tokenizer: Tokenizer = Pieces(self.encoder, max(self.max_tokens)) if self.encoder else Words(words)
         self._words = MARKERS + len(words)
         self._texts = {split: Texts(examples, tokenizer) for split, examples in splits.items()}
         self._images = {split: _image_names(splits[split]) for split in self._loads}
-        artifacts.keep(self, ARTIFACT, features=self._feature_size, words=words)
+        artifacts.keep(self, ARTIFACT, features=self._feature_size, **options, words=words)
         self._files = paths
         self._first_unlabelled = _first_unlabelled(splits.get("scored", []))
         for split, effect in {

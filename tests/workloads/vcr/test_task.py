@@ -109,6 +109,28 @@ def test_a_run_keeps_its_vocabulary_when_the_training_file_changes(run, tmp_path
     assert scores == pytest.approx(run.eval, abs=1e-6)
 
 
+@pytest.mark.parametrize("name", ["vocab_size", "min_count"])
+def test_a_limit_that_a_kept_vocabulary_does_not_follow_is_warned_of(task, caplog, name):
+    task.prepare()
+    assert not caplog.messages
+    later = Vcr(data=task.data, features=task.features, **{name: 3})
+    later.context.artifacts.update(task.context.artifacts)
+    later.prepare()
+    assert later.context.artifacts == task.context.artifacts
+    assert f"task.{name} = {getattr(task, name)}, and is kept, so 3 has no effect" in caplog.text
+
+
+def test_weights_for_other_regions_are_a_start_once_exported(run, tmp_path):
+    data, file = run.run_dir.parent, tmp_path / "weights.safetensors"
+    with pytest.raises(hogwild.InputError, match="hogwild export, then --init FILE"):
+        fit(Vcr(data=data), tmp_path / "refused", init=run.run_dir)
+    command("export", run.run_dir, file)
+    result = fit(Vcr(data=data), tmp_path / "run", init=file, max_steps=1, lr=1e-9)
+    before = hogwild.load_state_dict(run.run_dir)
+    for key, tensor in hogwild.load_state_dict(result.run_dir).items():
+        torch.testing.assert_close(tensor, before[key])
+
+
 def test_plain_text_without_images_or_rationales_trains_one_stream(tmp_path):
     choices = [f"answer {n}" for n in range(7)]
     for split in ("train", "val"):
@@ -171,6 +193,10 @@ def test_a_pretrained_encoder_is_the_start_and_learns_at_its_own_rate(tmp_path):
         ({"features": "a"}, "need task.data"),
         ({"max_tokens": [4, 66]}, "task.max_tokens"),
         ({"encoder": "a", "vocab_size": 9}, "vocabulary of its own"),
+        ({"encoder_lr_scale": 0.0}, "encoder_lr_scale has no effect without task.encoder"),
+        ({"mirror": False}, "mirror has no effect without task.features. Remove it, or set it to true"),
+        ({"data": "a", "max_regions": 9}, "max_regions has no effect without task.features"),
+        ({"data": "a", "data_seed": 1}, "data_seed has no effect with task.data"),
     ],
 )
 def test_options_that_do_not_fit_are_refused(options, message):
