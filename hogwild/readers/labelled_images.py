@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import re
+import string
 import unicodedata
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -262,6 +263,17 @@ def _split_folders(root: Path) -> dict[str, Path]:
     return folders
 
 
+def _refuse_splits_as_classes(folder: Path, classes: set[str]) -> None:
+    def has_split_word(name: str) -> bool:
+        return any(split_named(_SPLIT_ENDING.sub("", word.strip(string.digits))) for word in _words(name))
+
+    if len(classes) > 1 and all(map(has_split_word, classes)):
+        raise InputError(
+            f"The classes in {folder} would be {', '.join(sorted(classes))}, which look like splits. Arrange "
+            "the images as train/CLASS/1.png and test/CLASS/1.png. If these are the classes, rename one."
+        )
+
+
 def _read_folders(root: Path, size: Size | None) -> dict[str, Split]:
     folders = _split_folders(root)
     files: dict[str, list[Path]] = {split: [] for split in folders}
@@ -279,6 +291,8 @@ def _read_folders(root: Path, size: Size | None) -> dict[str, Split]:
         some = chosen[:: math.ceil(len(chosen) / 64)]
         size = size or images.usual_size(((file, str(file)) for file in some), _LONGEST_DEFAULT_SIDE)
         classes = [_class_name(file.relative_to(folder).parts[0]) for file in labelled]
+        if split == "train":
+            _refuse_splits_as_classes(folder, set(classes))
         labels = np.array(classes) if classes else None
         splits[split] = Split(FilePixels(root, chosen, size), np.arange(len(chosen)), labels)
     if left_out:

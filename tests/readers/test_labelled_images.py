@@ -205,6 +205,21 @@ def test_classes_that_are_named_like_splits_stay_classes(tmp_path):
     assert read_splits(tmp_path)["train"].labels.tolist() == ["bullet_train", "bus", "test_tube"]
 
 
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["train", "test"],
+        ["seg_train/a", "seg_train/b", "seg_test/a"],
+        ["train2017", "val2017"],
+        ["TrainImages", "my testset"],
+    ],
+)
+def test_splits_are_never_taken_for_the_classes(tmp_path, folders):
+    write_images(tmp_path, [f"{folder}/1.png" for folder in folders])
+    with pytest.raises(InputError, match=r"look like splits.*train/CLASS/"):
+        read_splits(tmp_path)
+
+
 def test_empty_missing_and_looping_folders(tmp_path):
     with pytest.raises(InputError, match="does not exist"):
         read_splits(tmp_path / "none")

@@ -40,6 +40,10 @@ def examples(split: Split) -> np.ndarray:
     return split.pixels.read(split.rows[:: max(1, len(split.rows) // 256)])
 
 
+def peak(split: Split) -> float:
+    return float(np.abs(examples(split)).max())
+
+
 def size_bytes(split: Split) -> int:
     return len(split.rows) * math.prod(split.pixels.shape) * split.pixels.dtype.itemsize
 

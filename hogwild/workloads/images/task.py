@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 import hogwild
 from hogwild.readers.images import Size, as_size
-from hogwild.readers.labelled_images import FilePixels, Split, read_splits
+from hogwild.readers.labelled_images import ArrayPixels, FilePixels, Split, read_splits
 from hogwild.workloads import artifacts
 from hogwild.workloads.images import data, models
 from hogwild.workloads.images.generated import generate
@@ -66,6 +66,7 @@ class Images(hogwild.Task):
         splits = self._read(self.size or (kept["shape"][1:] if kept else None))
         self.train = splits["train"]
         scored, self.val = self._choose_evaluation(splits)
+        self._falls_back_on_test = scored == "the test split" and not (self.eval_split or self.eval_data)
         assert self.train.labels is not None
         # A finished run's outputs keep their meaning, whatever has since been added to the data.
         self.classes: list[int | str] = kept.get("classes") or np.unique(self.train.labels).tolist()
@@ -81,23 +82,33 @@ class Images(hogwild.Task):
                     f"The model is for images of {self.shape} (channels, height, width), but "
                     f"{self.eval_data or self.data} has some of {split.pixels.shape}. Make them alike."
                 )
-        if self.val and self.val.pixels.dtype != self.train.pixels.dtype:
-            peaks = [float(np.abs(data.examples(split)).max()) for split in (self.train, self.val)]
-            if min(peaks) <= 1 and max(peaks) > 16:
-                raise hogwild.InputError(
-                    f"The training pixels reach {peaks[0]:g}, and those of {scored} {peaks[1]:g}. "
-                    "Store both on one scale, such as bytes from 0 to 255."
-                )
-        artifacts.keep(self, ARTIFACT, classes=self.classes, shape=self.shape)
+        peak = self._check_scale(kept.get("peak"), scored)
+        artifacts.keep(self, ARTIFACT, classes=self.classes, shape=self.shape, peak=peak)
+        names = ", ".join(map(str, self.classes[:5])) + (", ..." if len(self.classes) > 5 else "")
         logger.info(
             f"{len(self.train.rows):,} training images of {' x '.join(map(str, self.shape))} in "
-            f"{len(self.classes):,} classes. "
+            f"{len(self.classes):,} classes ({names}). "
             + (
                 f"Scores are on {scored}: {len(self.val.rows):,} images."
                 if self.val
                 else "Nothing is scored."
             )
         )
+
+    def _check_scale(self, trained_peak: float | None, scored: str) -> float:
+        """Returns the peak of the pixels that the model first saw, whose statistics it standardises by."""
+        peaks = {str(self.data or "the generated shapes"): data.peak(self.train)}
+        trained_peak = trained_peak or max(peaks.values())
+        if self.val:
+            peaks[scored] = data.peak(self.val)
+        for name, peak in peaks.items():
+            low, high = sorted([trained_peak, peak])
+            if 0 < low <= 1 and high > 16:  # Black is black on any scale.
+                raise hogwild.InputError(
+                    f"The model is for pixels that reach {trained_peak:g}, and those of {name} reach "
+                    f"{peak:g}. Store them on one scale."
+                )
+        return trained_peak
 
     def _read(self, size: Size | None) -> dict[str, Split]:
         if self.data is None:
@@ -149,6 +160,18 @@ class Images(hogwild.Task):
         )
 
     def train_data(self) -> Dataset[Any]:
+        # Not in `prepare`, since a finished run takes its options to whatever data it scores.
+        named = [self.data and self.train, self.eval_data and self.val]
+        if self.keys and not any(split and isinstance(split.pixels, ArrayPixels) for split in named):
+            raise hogwild.InputError(
+                f"task.{next(iter(self.keys))}_key picks an array from a file, and this data has none. "
+                "Remove it."
+            )
+        if self._falls_back_on_test:
+            logger.warning(
+                "There is no val split, so the test split picks the best checkpoint and any early stop, "
+                "which flatters its scores. To avoid that, train with --set task.holdout=0.1."
+            )
         return self._dataset(self.train)
 
     def val_data(self) -> Dataset[Any] | None:
@@ -170,7 +193,8 @@ class Images(hogwild.Task):
             example = split.pixels.name(int(split.rows[(split.labels == unknown[0]).argmax()]))
             raise hogwild.InputError(
                 f"Image {example!r} of {self.eval_data or self.data} has the class {unknown[0]!r}, which "
-                "was not in the training data when the run began. Rename or remove that class."
+                "was not in the training data when the run began. Rename or remove that class. To train "
+                "a run's weights on new classes, use `hogwild export RUN FILE`, and then --init FILE."
             )
         return np.array([numbers[str(label)] for label in labels])[inverse]
 

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import hogwild
 from hogwild.config import resolve
 from hogwild.workloads.images.task import Images
+from tests.workloads.commands import command
 
 LABELS = np.repeat([3, 7, 20], [100, 60, 40])
 PIXELS = (
@@ -80,17 +81,61 @@ def test_nothing_is_held_out_beside_data_to_score_unless_asked_and_then_with_a_w
 def test_pixels_on_another_scale_than_in_training_are_refused(hdf5, tmp_path):
     np.savez(tmp_path / "floats.npz", x=PIXELS.astype(float), y=LABELS)
     np.savez(tmp_path / "shares.npz", x=PIXELS / 255, y=LABELS)
-    assert len(prepared(data=hdf5, eval_data=tmp_path / "floats.npz").val_data()) == 200
-    for data, eval_data in [(hdf5, tmp_path / "shares.npz"), (tmp_path / "shares.npz", hdf5)]:
-        with pytest.raises(hogwild.InputError, match="one scale"):
-            prepared(data=data, eval_data=eval_data)
+    floats, shares = tmp_path / "floats.npz", tmp_path / "shares.npz"
+    assert len(prepared(data=hdf5, eval_data=floats).val_data()) == 200
+    for first, other in [(hdf5, shares), (shares, hdf5), (floats, shares)]:
+        kept = prepared(data=first).context.artifacts
+        for options in [
+            {"data": first, "eval_data": other},
+            {"data": other, "artifacts": kept},
+            {"data": other, "artifacts": kept, "holdout": 0.0},
+        ]:
+            with pytest.raises(hogwild.InputError, match="one scale"):
+                prepared(**options)
 
 
 def test_the_log_says_which_split_is_scored(tmp_path, caplog):
     np.savez(tmp_path / "a.npz", x_train=PIXELS, y_train=LABELS, x_test=PIXELS[:7], y_test=LABELS[:7])
     with caplog.at_level("INFO", "hogwild"):
         prepared(data=tmp_path / "a.npz")
-    assert "200 training images of 3 x 8 x 8 in 3 classes. Scores are on the test split: 7" in caplog.text
+    assert "200 training images of 3 x 8 x 8 in 3 classes (3, 7, 20). " in caplog.text
+    assert "Scores are on the test split: 7" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{}, {"holdout": 0.1}, {"eval_split": "test"}])
+def test_training_warns_when_it_falls_back_on_the_test_split(tmp_path, caplog, options):
+    np.savez(tmp_path / "a.npz", x_train=PIXELS, y_train=LABELS, x_test=PIXELS[:7], y_test=LABELS[:7])
+    task = prepared(data=tmp_path / "a.npz", **options)
+    assert not caplog.text
+    task.train_data()
+    assert ("task.holdout=0.1" in caplog.text) == (not options)
+
+
+@pytest.mark.parametrize(("key", "word"), [("images_key", "images"), ("labels_key", "labels")])
+def test_a_key_needs_arrays_to_train_but_not_to_score(hdf5, folder, key, word):
+    for options in [{"data": folder}, {}]:
+        task = prepared(**options, **{key: word})
+        assert len(task.val_data())
+        with pytest.raises(hogwild.InputError, match=f"task.{key} picks an array"):
+            task.train_data()
+    for options in [{"data": hdf5}, {"data": folder, "eval_data": hdf5}]:
+        assert len(prepared(**options, **{key: word}).train_data())
+
+
+def test_new_classes_are_learnt_from_a_runs_weights_in_the_way_that_the_error_names(hdf5, tmp_path):
+    np.savez(new := tmp_path / "new.npz", x=PIXELS, y=np.arange(200) % 4)
+
+    def fit(name, data, init=None):
+        task = Images(data=data, width=2)
+        return hogwild.fit(task, workers=0, max_steps=1, lr=1e-9, init=init, run_dir=tmp_path / name).run_dir
+
+    first = fit("first", hdf5)
+    with pytest.raises(hogwild.InputError, match=r"hogwild export RUN FILE.*--init FILE"):
+        fit("refused", new, first)
+    command("export", first, tmp_path / "weights.pt")
+    before, after = map(hogwild.load_state_dict, [first, fit("second", new, tmp_path / "weights.pt")])
+    torch.testing.assert_close(after["1.weight"], before["1.weight"])
+    assert len(after["13.bias"]) == 4
 
 
 def test_new_data_may_have_an_unlabelled_test_split(hdf5, tmp_path):
