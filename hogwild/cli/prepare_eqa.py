@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from hogwild.workloads.eqa.frames import Frames, Route
 
 _PATH = click.Path(exists=True, path_type=Path)
+_NUM_FRAMES = 5
 _OPTIONS_OF = {
     "table": {"val", "test", "images", "columns", "size", "holdout", "seed"},
     "habitat": {"images", "size", "num_frames"},
@@ -48,7 +49,7 @@ def _parse_size(context: click.Context, option: click.Parameter, text: str | Non
 @click.option("--test", type=_PATH, help="A table of test questions.")
 @column_option
 @click.option("--size", metavar="HxW", callback=_parse_size, help="Default: the images' own, at most 224.")
-@click.option("--num-frames", default=5, help="Per habitat path; -1 keeps all.")
+@click.option("--num-frames", default=_NUM_FRAMES, help="Per habitat path; -1 keeps all.")
 @click.option(
     "--holdout",
     type=click.FloatRange(0, 1, max_open=True),
@@ -69,6 +70,9 @@ def eqa(folder: Path, **options: Any) -> None:
     for parameter in context.command.params:
         if parameter.name in given - sources - _OPTIONS_OF[source]:
             raise InputError(f"{parameter.opts[0]} has no meaning with --{source}. Remove it.")
+    flag = "--size" if options["size"] else "--num-frames" if options["num_frames"] != _NUM_FRAMES else None
+    if flag and not options["images"] and source != "frames":  # Those lie beside their table by default.
+        raise InputError(f"{flag} has no meaning without --images. Add that, or remove {flag}.")
     build = {"table": _table, "habitat": _habitat, "frames": _frames, "generate": _generate}[source]
     build(folder, **{name: options[name] for name in sources | _OPTIONS_OF[source]})  # type: ignore[operator]
 

@@ -242,3 +242,20 @@ def test_the_daquar_example(monkeypatch):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/daquar.py"), run_name="__main__")
     prepare("--table table --images images")
     assert rows() == rows("test") == [("what is on the desk", "book,_pen", "image3", [40])]
+
+
+@pytest.mark.parametrize(
+    "line", ["--table table --size 8", "--habitat v1 --size 8", "--habitat v1 --num-frames 2"]
+)
+def test_options_for_frames_need_images(line):
+    write_habitat("train", [])
+    with pytest.raises(InputError, match=f"{line.split()[2]} has no meaning without --images"):
+        prepare(line, TABLE)
+    prepare("--habitat v1 --num-frames 5")
+
+
+def test_idx_counts_the_rows_of_the_tables_whatever_columns_they_have():
+    Path("val").write_text("idx,question,answer,env\n70,q,a,c\n")
+    prepare("--table table --val val", "idx,question,answer,env\n50,q,a,a\n60,q,a,b\n")
+    with h5py.File("out/train.h5") as train, h5py.File("out/val.h5") as val:
+        assert (list(train["idx"]), list(val["idx"])) == ([0, 1], [2])

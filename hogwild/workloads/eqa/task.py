@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from torch.utils.data import Dataset, TensorDataset
 
 import hogwild
+from hogwild.workloads import artifacts
 from hogwild.workloads.eqa import checkpoints, world
 from hogwild.workloads.eqa.files import Questions, locate, read_envs, read_questions, read_vocabulary
 from hogwild.workloads.eqa.frames import PADDING, FrameFile
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 ALL_FRAMES = -1
 CNN = "cnn.safetensors"
+CNN_SOURCE = "cnn.json"
 HOUSES = 500
 _FRAMES_PER_PASS = 16
 
@@ -94,9 +96,13 @@ class Eqa(hogwild.Task):
         content = json.dumps(self.vocabulary.as_json()).encode()
         if self.context.artifacts.setdefault("vocab.json", content) != content:
             raise hogwild.InputError(
-                f"{paths['vocab']} is not the vocabulary that this run was trained with. Use that run's data."
+                f"{paths['vocab']} is not the vocabulary that this run was trained with. Use that run's "
+                "data. To train its weights on new words or answers, use `hogwild export RUN FILE`, and then "
+                "--init FILE."
             )
-        self.eval_split = self.eval_split or next((s for s in ("val", "test") if paths[s].exists()), None)
+        chosen = self.eval_split
+        self.eval_split = chosen or next((s for s in ("val", "test") if paths[s].exists()), None)
+        self._falls_back_on_test = self.eval_split == "test" and not chosen
         splits = dict.fromkeys(filter(None, ["train", self.eval_split]))
         self.questions = {split: read_questions(paths[split], self.vocabulary) for split in splits}
         if self.sees:
@@ -125,15 +131,17 @@ class Eqa(hogwild.Task):
             raise hogwild.InputError(f"The frames are {self.frames.size} pixels. Make one side at least 9.")
         frozen = None
         if self.cnn is None:
-            self.context.artifacts.pop(CNN, None)  # From `init`, and about to be trained on.
+            for name in (CNN, CNN_SOURCE):  # From `init`, and about to be trained on.
+                self.context.artifacts.pop(name, None)
         else:
             frozen = checkpoints.frozen_cnn(self._cnn_weights(self.cnn), self.frames.size, self.cnn)
         self.loader = _Loader(self.frames, frozen)
 
     def _cnn_weights(self, source: Path) -> dict[str, torch.Tensor]:
-        """The run keeps them, so that it can be scored and resumed once the file is gone."""
-        kept = self.context.artifacts.get(CNN)
-        if kept and not source.exists():
+        """The run keeps them, so that it can be scored and resumed once the source has changed or gone."""
+        kept, origin = self.context.artifacts.get(CNN), artifacts.recall(self, CNN_SOURCE).get("path")
+        if kept and origin and (Path(origin).resolve() == source.resolve() or not source.exists()):
+            logger.info("The frozen CNN is the run's copy of %s.", origin)
             return safetensors.torch.load(kept)
         weights = checkpoints.cnn_weights(hogwild.load_state_dict(source))
         for key, value in safetensors.torch.load(kept).items() if kept else ():
@@ -143,6 +151,7 @@ class Eqa(hogwild.Task):
                     "Give that one, or start a new run without init."
                 )
         self.context.artifacts[CNN] = safetensors.torch.save(weights)
+        artifacts.keep(self, CNN_SOURCE, path=str(source))
         return weights
 
     def build_model(self) -> nn.Module:
@@ -157,6 +166,12 @@ class Eqa(hogwild.Task):
         return model
 
     def train_data(self) -> Dataset[Any]:
+        if self._falls_back_on_test:
+            logger.warning(
+                "There is no val split, so the test split picks the best checkpoint and any early stop, "
+                "which flatters its scores. To avoid that, give `hogwild prepare eqa` --holdout 0.1, or set "
+                "task.files.val."
+            )
         return self._dataset("train")
 
     def val_data(self) -> Dataset[Any] | None:
@@ -219,7 +234,8 @@ class _Loader:
         if self.cnn is None:
             return {"frames": frames}
         parts = torch.from_numpy(frames).split(_FRAMES_PER_PASS)
-        return {"frames": torch.cat([self.cnn(part) for part in parts]).numpy()}
+        with torch.autocast("cpu", enabled=False):  # `hogwild eval` loads within the model's autocast.
+            return {"frames": torch.cat([self.cnn(part) for part in parts]).numpy()}
 
 
 class _Sampler:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import hogwild
 from hogwild.config import read_file, resolve
+from hogwild.rank.scoring import score
 from hogwild.workloads.eqa.task import Eqa
 from hogwild.workloads.ranking import rank_of
 from tests.workloads.commands import command
@@ -208,6 +209,41 @@ def test_a_run_refuses_another_vocabulary(folder):
         prepared(folder, artifacts)
 
 
+def test_new_words_are_learnt_from_a_runs_weights_in_the_way_that_the_error_names(folder, tmp_path):
+    def fit(name, init=None):
+        task = Eqa(data=folder, input_type="ques")
+        return hogwild.fit(task, workers=0, max_steps=1, lr=1e-9, init=init, run_dir=tmp_path / name).run_dir
+
+    first = fit("first")
+    words = json.loads((folder / "vocab.json").read_text())["questionTokenToIdx"]
+    in_json("vocab.json", "questionTokenToIdx", words | {"new": len(words)})(folder)
+    with pytest.raises(hogwild.InputError, match=r"hogwild export RUN FILE.*--init FILE"):
+        fit("refused", first)
+    command("export", first, tmp_path / "weights.pt")
+    before, after = map(hogwild.load_state_dict, [first, fit("second", tmp_path / "weights.pt")])
+    torch.testing.assert_close(after["rnn.rnn.weight_hh_l0"], before["rnn.rnn.weight_hh_l0"])
+    assert len(after["rnn.embed.weight"]) == len(words) + 1
+
+
+def test_training_warns_when_it_falls_back_on_the_test_split(folder, caplog):
+    prepared(folder, input_type="ques").train_data()
+    (folder / "val.h5").replace(folder / "test.h5")
+    prepared(folder, input_type="ques", eval_split="test").train_data()
+    task = prepared(folder, input_type="ques")
+    assert not caplog.text
+    task.train_data()
+    assert "test split picks the best" in caplog.text and "--holdout" in caplog.text
+
+
+def test_features_are_the_same_under_autocast(folder, tmp_path):
+    task = prepared(folder, cnn=upstream.save_old({"model_state": upstream.cnn_state()}, tmp_path / "cnn.pt"))
+    with torch.autocast("cpu", torch.bfloat16):
+        features = task.loader("h0")["frames"]
+    np.testing.assert_array_equal(features, task.loader("h0")["frames"], strict=True)
+    task.context.config = resolve(task.defaults, {"compute.autocast": "bf16"})
+    assert math.isfinite(score(task, task.build_model(), task.val_data(), 2)["loss"])
+
+
 def test_with_a_cnn_checkpoint_the_cache_holds_features_and_the_run_keeps_the_cnn(folder, tmp_path):
     state = upstream.cnn_state()
     cnn = upstream.save_old({"model_state": state}, tmp_path / "cnn.pt")
@@ -217,10 +253,10 @@ def test_with_a_cnn_checkpoint_the_cache_holds_features_and_the_run_keeps_the_cn
     with_features, with_frames = whole(task.train_data()), whole(prepared(folder).train_data())
     assert with_features[3].shape == (3, 5, 32)
     torch.testing.assert_close(task.step(model, with_features), task.step(model, with_frames))
-    os.remove(cnn)
-    torch.testing.assert_close(
-        whole(prepared(folder, task.context.artifacts, cnn=cnn).train_data()), with_features
-    )
+    for change in [lambda path: upstream.save_old({"model_state": upstream.cnn_state()}, path), os.remove]:
+        change(Path(cnn))
+        task = prepared(folder, task.context.artifacts, cnn=cnn)
+        torch.testing.assert_close(whole(task.train_data()), with_features)
 
 
 def test_weights_are_never_run_on_the_features_of_another_cnn(folder, tmp_path):
