@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,7 @@ def tbsm(
     from hogwild.workloads.tbsm.events import read_events
     from hogwild.workloads.tbsm.folder import write_folder
     from hogwild.workloads.tbsm.sampling import Recipe, make_samples
-    from hogwild.workloads.tbsm.times import parse_moment
+    from hogwild.workloads.tbsm.times import parse_moment, same_unit
 
     recipe = Recipe(**options)
     if not recipe.holdout + recipe.test_holdout < 1:
@@ -74,10 +75,15 @@ def tbsm(
             events_file, columns, time_format, items, lambda n: status.update(f"Read {n:,} rows")
         )
         events, total = read.select((read.times >= start) & (read.times < stop)), len(read)
-        if not len(events):
+        fits = all(same_unit(moment, read.times, read.dated) for moment in (since, until) if moment)
+        if not fits or not len(events):
+            first, last = (
+                f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d}" if read.dated else f"{time:.0f}"
+                for time in (read.times.min(), read.times.max())
+            )
             raise InputError(
-                f"--since and --until leave no event: {events_file} has the times {read.times.min():.0f} "
-                f"to {read.times.max():.0f}. Give them in the same unit."
+                f"--since and --until {'leave no event' if fits else 'do not fit'}: {events_file} has the "
+                f"times {first} to {last}. Give them in the same unit."
             )
         del read
         status.update("Drawing samples")

@@ -181,6 +181,9 @@ def test_a_later_date_settles_whether_the_day_or_the_month_is_first():
         (table(), ["--holdout", 0.5, "--test-holdout", 0.5], "nothing to train on"),
         (table(), ["--column", "rating=3"], "--column rating is not read"),
         (table(), ["--since", "2030-01-01"], "leave no event"),
+        (table("{u},{i},{c},{t}000\n"), ["--since", "2017-11-27"], "do not fit.* same unit"),
+        (table("{u},{i},{c},{d:%Y%m%d}\n"), ["--until", "2017-12-05"], "do not fit.* same unit"),
+        (table("{u},{i},{c},{d}\n"), ["--since", "20171127"], "do not fit.* times 2017-11-25 to"),
         (table(), ["--until", "soon"], "--until 'soon' is not a time"),
     ],
     ids=lambda value: str(value)[-20:],
@@ -189,6 +192,21 @@ def test_bad_input_is_named_and_leaves_nothing(content, flags, message):
     with pytest.raises(InputError, match=message):
         prepare(content, *flags)
     assert [path.name for path in Path().iterdir()] == ["events"]
+
+
+@pytest.mark.parametrize(
+    ("content", "since"),
+    [
+        (table() + "1,2,3,-5\n", "2017-11-27"),
+        (table("{u},{i},{c},{t}000\n"), 1000 * (START + 2 * 86400)),
+        (table("{u},{i},{c},{d}\n"), START + 2 * 86400),
+        (table("{u},{i},{c},1965-{d:%m-%d %H:%M}\n"), "1965-11-27"),
+    ],
+    ids=["a wild time", "milliseconds", "seconds for dates", "old dates"],
+)
+def test_since_takes_any_unit_that_fits_the_times(content, since):
+    Path("events").write_text(content)
+    assert "Events: 352 of" in command("prepare", "tbsm", "events", "out", "--since", since)
 
 
 def test_a_folder_in_use_is_left_alone():

@@ -35,6 +35,8 @@ class Events:
     categories: np.ndarray
     times: np.ndarray
     names: tuple[list[str], list[str], list[str]]
+    dated: bool = False
+    """Whether the times were written as dates, and so are known to be Unix seconds."""
 
     def __len__(self) -> int:
         return len(self.times)
@@ -76,9 +78,8 @@ def read_events(
         if count % PROGRESS_ROWS == 0:
             progress(count)
     names = (list(users), list(item_numbers), list(categories))
-    return Events(
-        np.asarray(user_column), np.asarray(item_column), np.asarray(category_column), times.finish(), names
-    )
+    user_ids, item_ids, category_ids = map(np.asarray, (user_column, item_column, category_column))
+    return Events(user_ids, item_ids, category_ids, times.finish(), names, times.dated)
 
 
 def _text_rows(

@@ -23,6 +23,7 @@ def write_folder(folder: Path, prepared: Prepared, recipe: Recipe) -> None:
         "numbering": prepared.numbering(),
         "samples": {name: len(samples) for name, samples in prepared.splits.items()},
         "starts": prepared.starts,
+        "train_end": prepared.train_end,
         "recipe": asdict(recipe),
     }
     with new_folder(folder) as partial:
@@ -34,8 +35,22 @@ def write_folder(folder: Path, prepared: Prepared, recipe: Recipe) -> None:
 
 def numbering(data: Path) -> str | None:
     """The numbering of the ids, if this is a prepared folder or a file in one."""
+    return _entry(data, "numbering")
+
+
+def train_end(data: Path) -> float | None:
+    """The time of the last training event, if this is a prepared folder or a file in one."""
+    return _entry(data, "train_end")
+
+
+def held_out_start(file: Path) -> float | None:
+    """The time of the first event, if this is a prepared folder's val or test split."""
+    return (_entry(file, "starts") or {}).get(file.stem) if file.stem != "train" else None
+
+
+def _entry(data: Path, key: str) -> Any:
     folder = data if data.is_dir() else data.parent
-    return str(read_entries(folder, MANIFEST, "numbering")[0]) if (folder / MANIFEST).exists() else None
+    return read_entries(folder, MANIFEST, key)[0] if (folder / MANIFEST).exists() else None
 
 
 def read_entries(folder: Path, file: str, *keys: str) -> list[Any]:

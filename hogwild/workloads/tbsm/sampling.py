@@ -36,6 +36,8 @@ class Prepared:
     """Per table, by id. Past the table's rows come the names that share the id UNKNOWN."""
     starts: dict[str, float]
     """The time of each split's first event."""
+    train_end: float
+    """The time of the last training event."""
 
     def numbering(self) -> str:
         """A digest of who owns each row of the tables."""
@@ -78,7 +80,8 @@ def make_samples(events: Events, recipe: Recipe) -> Prepared:
                 f"The {stop - start:,} events for '{split}' give no sample. One needs an earlier event of "
                 "its user, and an item new to that user. Give more events, or larger held-out shares."
             )
-    return Prepared(splits, rows, names, {name: float(events.times[at]) for name, (at, _) in bounds.items()})
+    starts = {name: float(events.times[at]) for name, (at, _) in bounds.items()}
+    return Prepared(splits, rows, names, starts, float(events.times[bounds["train"][1] - 1]))
 
 
 def _split_bounds(times: np.ndarray, recipe: Recipe) -> dict[str, tuple[int, int]]:

@@ -30,6 +30,8 @@ class Splits:
     """Of the training data's ids, if it was prepared or generated."""
     holdout: tuple[int, float, int]
     """The users that were held out: of how many samples, what share, and by which seed."""
+    from_text: bool
+    """Whether the training samples were drawn from the original's text."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,10 @@ class Source:
                 f"task.eval_split = {chosen!r}, but {self.data} has no such split. Set task.eval_data."
             )
         scored_from = files.get(chosen) or files.get("train")
-        return Splits(splits["train"], splits.get(chosen), list(rows), scored_from, numbering, holdout)
+        from_text = "train" in files and not _is_npz(files["train"])
+        return Splits(
+            splits["train"], splits.get(chosen), list(rows), scored_from, numbering, holdout, from_text
+        )
 
     def _read(self, path: Path, split: str, rows: Sequence[int] | None, history: int | None) -> Samples:
         if _is_npz(path):

@@ -24,6 +24,7 @@ from hogwild.workloads.tbsm.splits import Source
 
 ARTIFACT = "tbsm.json"
 LAYERS = 5
+POINTS_PER_USER = 10
 
 
 class Tbsm(hogwild.Task):
@@ -48,7 +49,7 @@ class Tbsm(hogwild.Task):
         data_seed: Natural = 0,
         rows: Annotated[list[Count], Field(min_length=3, max_length=3)] | None = None,
         history: Count | None = None,
-        points_per_user: Count = 10,
+        points_per_user: Count = POINTS_PER_USER,
         model: Literal["tsl", "mha", "rnn"] = "tsl",
         width: Count = 16,
         bottom: list[Count] | None = None,
@@ -102,7 +103,7 @@ class Tbsm(hogwild.Task):
                 f"task.tsl_seq cannot share {self.history} events among {self.heads} heads. Lower task.heads."
             )
         self.features = len(splits.train.dense_values())
-        self.train = Batches(splits.train)
+        self.train, self._from_text = Batches(splits.train), splits.from_text
         self.val = None if splits.scored is None else Batches(splits.scored)
         self._unlabelled = splits.scored_from if splits.scored and splits.scored.labels is None else None
         home = splits.scored_from and splits.scored_from.parent
@@ -115,7 +116,23 @@ class Tbsm(hogwild.Task):
                 f"{self.source.eval_data or self.source.data or 'The generated data'} comes from other "
                 "training events than this run's, so its ids mean other users and items. Use the run's own."
             )
-        artifacts.keep(self, ARTIFACT, rows=self.rows, history=self.history, numbering=splits.numbering)
+        end = self._check_period(kept.get("train_end"), splits.scored_from)
+        artifacts.keep(
+            self, ARTIFACT, rows=self.rows, history=self.history, numbering=splits.numbering, train_end=end
+        )
+
+    def _check_period(self, earlier_end: float | None, scored: Path | None) -> float | None:
+        """Returns the time of the last event that is or was trained on. The numbering does not settle it:
+        a log that is split at another time may well be numbered alike."""
+        ends = [earlier_end, folder.train_end(self.source.data) if self.source.data else None]
+        end = max((each for each in ends if each is not None), default=None)
+        start = folder.held_out_start(scored) if scored else None
+        if start is not None and end is not None and start <= end:
+            raise hogwild.InputError(
+                f"{scored} starts at the time {start:.15g}, and this run's training events go on to "
+                f"{end:.15g}, so it has some of them. Score a split that starts later, such as the run's own."
+            )
+        return end
 
     def build_model(self) -> nn.Module:
         assert self.rows is not None and self.history is not None
@@ -140,6 +157,12 @@ class Tbsm(hogwild.Task):
 
     def train_data(self) -> Batches:
         self._require_labels()  # Now, and not at the first evaluation.
+        # Not in `prepare`, since a finished run takes its options to whatever data it scores.
+        if self.source.points_per_user != POINTS_PER_USER and not self._from_text:
+            raise hogwild.InputError(
+                "task.points_per_user draws samples from text, and this data's are drawn already. Remove it; "
+                "for a table of events, give `hogwild prepare tbsm` --points-per-user."
+            )
         return self.train
 
     def val_data(self) -> Batches | None:

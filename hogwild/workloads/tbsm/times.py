@@ -84,6 +84,15 @@ def parse_moment(text: str, option: str) -> float:
     raise hogwild.InputError(f"{option} {text!r} is not a time. Give a number, or a date like 2017-11-25.")
 
 
+def same_unit(moment: str, times: np.ndarray, dated: bool) -> bool:
+    """Dates compare only with numbers that may be Unix seconds, here from 1973 to 2286. The median speaks
+    for the times, since real logs have a few wild ones."""
+    number = _number(moment)
+    if dated == (number is None):
+        return True
+    return bool(1e8 <= (np.median(times) if number is None else number) < 1e10)
+
+
 class Times:
     """Collects one file's times. Numbers stay as they are, in whatever unit. Dates become Unix seconds, and
     are in UTC unless they say otherwise. The order of day and month in 03/04/2017 is taken from a date that
@@ -136,6 +145,10 @@ class Times:
             self._open_places.append(len(self._values))
             self._month_first.append(others[0])
         return value
+
+    @property
+    def dated(self) -> bool:
+        return bool(self._dates)
 
     def finish(self) -> np.ndarray:
         values = np.asarray(self._values)

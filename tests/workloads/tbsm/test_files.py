@@ -87,6 +87,7 @@ def test_a_folder_of_text_holds_out_whole_users_and_scores_its_test_file(tmp_pat
     assert (len(train), len(val)) == (160, 40)
     assert not np.isin(val, train).any()
     assert len(prepared(data=tmp_path, rows=ROWS, eval_split="test").val_data()) == 3
+    assert len(prepared(data=tmp_path, rows=ROWS, holdout=0.2, points_per_user=5).train_data()) == 80
 
 
 def test_tables_cover_every_split_and_history_keeps_the_latest_events(tmp_path):

@@ -13,11 +13,11 @@ from hogwild.workloads.tbsm.task import Tbsm
 from tests.workloads.commands import command
 
 
-def prepare(folder, seed=0):
+def prepare(folder, *flags, seed=0):
     rng = np.random.default_rng(seed)
     rows = [f"u{rng.integers(20)},film {int(300 * rng.random() ** 3)},{time}\n" for time in range(600)]
     (events := folder.with_suffix(".csv")).write_text("user,item,time\n" + "".join(rows))
-    command("prepare", "tbsm", events, folder, "--history", 4)
+    command("prepare", "tbsm", events, folder, "--history", 4, *flags)
     return folder
 
 
@@ -81,6 +81,43 @@ def test_ids_of_another_prepared_folder_are_refused(run, tmp_path, option):
         command("eval", run.run_dir, "--set", f"task.{option.format(other)}")
 
 
+def test_a_split_that_starts_within_the_training_period_is_refused(tmp_path):
+    """Each user and item is common from the start, so the log is numbered alike wherever it is split."""
+    rng = np.random.default_rng(0)
+    rows = [f"u{time % 50},i{rng.integers(40)},{time}\n" for time in range(1000)]
+    (events := tmp_path / "events.csv").write_text("user,item,time\n" + "".join(rows))
+    for name, (val, test) in {"all": (0, 0), "long": (0.1, 0.1), "short": (0.3, 0.1)}.items():
+        flags = ["--holdout", val, "--test-holdout", test, "--min-count", 1]
+        command("prepare", "tbsm", events, tmp_path / name, *flags)
+
+    def opened(kept, **options):
+        task = Tbsm(**options)
+        task.context.artifacts = dict(kept)
+        task.prepare()
+        return task.context.artifacts
+
+    long, short = tmp_path / "long", tmp_path / "short"
+    kept = opened({}, data=long)
+    for earlier, options in [
+        ({}, {"data": long, "eval_data": short / "val.npz"}),
+        ({}, {"data": tmp_path / "all", "eval_data": long / "test.npz"}),
+        (kept, {"data": short}),
+        (opened(kept, data=short, eval_split="test"), {"data": short}),
+    ]:
+        with pytest.raises(hogwild.InputError, match="training events go on to"):
+            opened(earlier, **options)
+    opened(kept, data=long, eval_split="train")
+    opened(opened({}, data=short), data=long)
+
+
+def test_a_log_prepared_with_a_longer_history_scores_the_same_and_a_shorter_is_refused(run, tmp_path):
+    longer, shorter = (prepare(tmp_path / str(length), "--history", length) for length in (7, 3))
+    scores = json.loads(command("eval", run.run_dir, "--set", f"task.eval_data={longer}/val.npz"))
+    assert scores == pytest.approx(run.eval, abs=1e-6)
+    with pytest.raises(hogwild.InputError, match="has histories of 3 events"):
+        command("eval", run.run_dir, "--set", f"task.eval_data={shorter}/val.npz")
+
+
 def test_generated_events_have_a_numbering_too(monkeypatch):
     monkeypatch.setattr(splits, "generate", partial(splits.generate, users=50))
     first, other = Tbsm(rows=[9999] * 3), Tbsm(data_seed=1)
@@ -88,6 +125,16 @@ def test_generated_events_have_a_numbering_too(monkeypatch):
     other.context.artifacts = first.context.artifacts
     with pytest.raises(hogwild.InputError, match="other training events"):
         other.prepare()
+
+
+@pytest.mark.parametrize("data", ["data", "data/train.npz", None])
+def test_points_per_user_needs_text_to_train_but_not_to_score(run, monkeypatch, data):
+    monkeypatch.setattr(splits, "generate", partial(splits.generate, users=50))
+    task = Tbsm(data=data and run.run_dir.parent / data, points_per_user=3)
+    task.prepare()
+    assert len(task.val_data())
+    with pytest.raises(hogwild.InputError, match=r"task\.points_per_user.*--points-per-user"):
+        task.train_data()
 
 
 def test_user_dropout_trains_the_unknown_user_and_spares_evaluation(run):
