@@ -63,6 +63,13 @@ def begin(task: Task, config: Config, artifacts: Mapping[str, bytes]) -> None:
     seed_everything(derive_seed(config.seed, "prepare"))
     with users_code("prepare()"):
         task.prepare()
+    if config.init and task.context.artifacts and not artifacts:
+        log.warning(
+            "%s comes without a run's artifacts, so this run has made its own: %s. If the weights were "
+            "trained with others, give their run folder, or a checkpoint within it, as init.",
+            config.init,
+            ", ".join(task.context.artifacts),
+        )
 
 
 def load_data(task: Task, method: str) -> Streams:

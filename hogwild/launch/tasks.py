@@ -62,16 +62,7 @@ def settle(task: Task, config: Config, earlier: Earlier | None) -> Config:
 
 def prepare(task: Task, config: Config, sources: Sources, earlier: Earlier | None) -> build.Prepared:
     before = earlier.run_dir if earlier else config.init and Path(config.init).expanduser()
-    inherited = folder.read_artifacts(before) if before else {}
-    prepared = build.prepare(task, config, sources, inherited)
-    if before and not earlier and not inherited and task.context.artifacts:
-        log.warning(
-            "%s comes without a run's artifacts, so this run has made its own: %s. If the weights were "
-            "trained with others, give their run folder, or a checkpoint within it, as init.",
-            before,
-            ", ".join(task.context.artifacts),
-        )
-    return prepared
+    return build.prepare(task, config, sources, folder.read_artifacts(before) if before else {})
 
 
 def _assemble(prepared: build.Prepared, config: Config, earlier: Earlier | None) -> Blueprint:

@@ -1,11 +1,15 @@
 """Versioned JSON among the artifacts that a built-in task keeps with its run."""
 
 import json
+import logging
+from collections.abc import Mapping
 from typing import Any
 
 import hogwild
 
 FORMAT = 1
+
+logger = logging.getLogger(__name__)
 
 
 def recall(task: hogwild.Task, name: str) -> dict[str, Any]:
@@ -26,3 +30,12 @@ def recall(task: hogwild.Task, name: str) -> dict[str, Any]:
 
 def keep(task: hogwild.Task, name: str, **content: Any) -> None:
     task.context.artifacts[name] = json.dumps({"format": FORMAT} | content).encode()
+
+
+def vocabulary_options(kept: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a kept vocabulary was made with. It warns of any that is now asked to be otherwise."""
+    for name, value in asked.items():
+        if value != kept[name]:
+            made = f"The run's vocabulary was made with task.{name} = {kept[name]}"
+            logger.warning("%s, and is kept, so %s has no effect.", made, value)
+    return {name: kept[name] for name in asked}

@@ -48,6 +48,14 @@ def hold_out_groups(groups: np.ndarray, share: float, seed: int) -> np.ndarray:
     return np.isin(groups, distinct[: min(len(distinct) - 1, max(1, round(share * len(distinct))))])
 
 
+def warn_that_test_chooses(way_out: str) -> None:
+    logger.warning(
+        "There is no val split, so the test split picks the best checkpoint and any early stop, "
+        "which flatters its scores. To avoid that, %s.",
+        way_out,
+    )
+
+
 def note_holdout(task: hogwild.Task, samples: int, share: float, seed: int) -> None:
     """A held-out share is drawn anew each time, and is the run's own only if it is drawn from the same.
     A share of 0 is noted too, since all of a later one was then trained on."""

@@ -23,6 +23,7 @@ from hogwild.workloads.eqa.frames import PADDING, FrameFile
 from hogwild.workloads.eqa.models import AttentionModel, FrameEncoder, QuestionModel, start_from_frequencies
 from hogwild.workloads.options import EvalSplit, Natural, Share, as_path, checked
 from hogwild.workloads.ranking import rank_of
+from hogwild.workloads.splits import warn_that_test_chooses
 
 logger = logging.getLogger(__name__)
 
@@ -167,11 +168,7 @@ class Eqa(hogwild.Task):
 
     def train_data(self) -> Dataset[Any]:
         if self._falls_back_on_test:
-            logger.warning(
-                "There is no val split, so the test split picks the best checkpoint and any early stop, "
-                "which flatters its scores. To avoid that, give `hogwild prepare eqa` --holdout 0.1, or set "
-                "task.files.val."
-            )
+            warn_that_test_chooses("give `hogwild prepare eqa` --holdout 0.1, or set task.files.val")
         return self._dataset("train")
 
     def val_data(self) -> Dataset[Any] | None:

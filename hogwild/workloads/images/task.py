@@ -19,7 +19,7 @@ from hogwild.workloads.images import data, models
 from hogwild.workloads.images.generated import generate
 from hogwild.workloads.options import Count, EvalSplit, Natural, Share, as_path, checked
 from hogwild.workloads.ranking import rank_of
-from hogwild.workloads.splits import DEFAULT_HOLDOUT, note_holdout
+from hogwild.workloads.splits import DEFAULT_HOLDOUT, note_holdout, warn_that_test_chooses
 
 logger = logging.getLogger(__name__)
 
@@ -168,10 +168,7 @@ class Images(hogwild.Task):
                 "Remove it."
             )
         if self._falls_back_on_test:
-            logger.warning(
-                "There is no val split, so the test split picks the best checkpoint and any early stop, "
-                "which flatters its scores. To avoid that, train with --set task.holdout=0.1."
-            )
+            warn_that_test_chooses("train with --set task.holdout=0.1")
         return self._dataset(self.train)
 
     def val_data(self) -> Dataset[Any] | None:

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from hogwild import InputError, Task
 from hogwild.readers.text import line_error
-from hogwild.workloads.artifacts import keep, recall
+from hogwild.workloads.artifacts import keep, recall, vocabulary_options
 from hogwild.workloads.options import Count, EvalSplit, Natural, Share, as_path, checked, eval_path
 from hogwild.workloads.seq2seq import generated, scores
 from hogwild.workloads.seq2seq.corpus import TOKENIZERS, Batch, Corpus, Text
@@ -112,21 +112,16 @@ class Seq2Seq(Task):
         splitting = {"tokenizer": self.tokenizer, "lowercase": self.lowercase}
         options = splitting | {"vocab_size": self.vocab_size, "min_count": self.min_count}
         if VOCABULARY not in self.context.artifacts:
-            if (init := self.context.config.init) is not None:
-                logger.warning(
-                    "%s has no vocabulary: its weights fit only the data that they were trained on.", init
-                )
             keep(self, VOCABULARY, **options, **vars(self._count_words()))
         stored = recall(self, VOCABULARY)
         has_words = all(isinstance(stored.get(side), list) for side in ("source", "target"))
         if not has_words or options.keys() - stored.keys():
             raise InputError(f"The run's artifacts/{VOCABULARY} is not one of seq2seq. Give a seq2seq run.")
-        for name, value in options.items():
+        for name, value in splitting.items():
             if value != stored[name]:
                 made = f"The run's vocabulary was made with task.{name} = {json.dumps(stored[name])}"
-                if name in splitting:
-                    raise InputError(f"{made}, and does not fit {json.dumps(value)}. Set it as it was.")
-                logger.warning("%s, and is kept, so %s has no effect.", made, value)
+                raise InputError(f"{made}, and does not fit {json.dumps(value)}. Set it as it was.")
+        vocabulary_options(stored, options)
         self.vocabulary = Vocabulary(stored["source"], stored["target"])
         if self.pointer and self.vocabulary.source != self.vocabulary.target:
             raise InputError("The run's vocabulary is not one of task.model = 'pointer'. Set its own model.")

@@ -118,11 +118,7 @@ class Vcr(hogwild.Task):
         words = [] if self.encoder else kept.get("words", [])
         options = {"vocab_size": self.vocab_size, "min_count": self.min_count}
         if words:
-            for name, value in options.items():
-                if value != kept[name]:
-                    made = f"The run's vocabulary was made with task.{name} = {kept[name]}"
-                    logger.warning("%s, and is kept, so %s has no effect.", made, value)
-            options = {name: kept[name] for name in options}
+            options = artifacts.vocabulary_options(kept, options)
         elif not self.encoder:
             words = common_words(texts_of(splits["train"]), self.vocab_size, self.min_count)
         tokenizer: Tokenizer = Pieces(self.encoder, max(self.max_tokens)) if self.encoder else Words(words)
