@@ -1,6 +1,7 @@
 """`hogwild eval`, `predict` and `export`: using the weights of a run."""
 
 import csv
+import io
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -69,6 +70,8 @@ def predict(out: Path | None, **arguments: Any) -> None:
     """Write a run's predictions for its task's val_data, one line per sample."""
     if out is None:
         stdout = sys.stdout
+        if isinstance(stdout, io.TextIOWrapper):
+            stdout.reconfigure(encoding="utf-8")  # JSON is, whatever the locale says.
         with _reopened(**arguments) as run:
             _write_lines(run.predictions(), stdout)
         return

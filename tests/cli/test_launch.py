@@ -1,13 +1,14 @@
 """`hogwild-launch`, and the commands on its runs."""
 
 import csv
+import io
 import json
 import os
 import pty
 import subprocess
 import sys
 import tomllib
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 
 import pytest
 import torch
@@ -142,6 +143,14 @@ def test_editing_the_task_changes_no_run_that_has_started(cli, tmp_path):
     assert json.loads(cli("eval a --task own.py:Own")[1])["loss"] > 100 > recorded["loss"]
     assert cli("launch --run-dir a --resume --epochs 5 --allow-change code")[0] == 0
     assert (tmp_path / "a/code/helpers.py").read_text() == "SLOPE = -7\n"
+
+
+def test_predictions_are_utf_8_in_any_locale(cli, tmp_path):
+    (tmp_path / "own.py").write_text(TASK.replace('"output"', '"größe"'), encoding="utf-8")
+    cli("launch own.toml --run-dir a")
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as stdout:
+        assert cli("predict a")[0] == 0
+    assert "größe" in stdout.buffer.getvalue().decode()
 
 
 def test_predict_and_export_from_another_folder(cli, tmp_path, monkeypatch):
