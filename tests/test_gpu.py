@@ -113,16 +113,22 @@ def test_an_option_gives_the_weights_that_it_gives_on_the_cpu(settings, tmp_path
     torch.testing.assert_close(on_gpu, on_cpu, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("part", ["model", "data"])
-def test_a_model_or_data_that_is_already_on_the_gpu_is_refused(part, tmp_path):
+def test_a_model_that_is_built_on_the_gpu_trains_as_any_other(tmp_path):
     class Moved(Line):
         def build_model(self):
-            return super().build_model().to("cuda" if part == "model" else "cpu")
+            return super().build_model().cuda()
 
+    for name, task in (("moved", Moved()), ("plain", Line())):
+        hogwild.fit(task, workers=1, gpus=[0], epochs=1, run_dir=tmp_path / name)
+    assert_same_weights(*(hogwild.load_state_dict(tmp_path / name) for name in ("moved", "plain")))
+
+
+def test_data_that_is_already_on_the_gpu_is_refused(tmp_path):
+    class Moved(Line):
         def train_data(self):
             return torch.utils.data.TensorDataset(*(tensor.cuda() for tensor in points(100).tensors))
 
-    with pytest.raises(InputError, match="CPU"):
+    with pytest.raises(InputError, match="ranks get theirs from the CPU"):
         hogwild.fit(Moved(), workers=1, gpus=[0], run_dir=tmp_path)
 
 
