@@ -78,7 +78,7 @@ PARTS: dict[str, Callable[[Row], list[Line]]] = {
 @click.option("--only", multiple=True, type=click.Choice(list(PARTS)), help="Measure just this part.")
 @click.option("--jobs", type=click.IntRange(6, 5000), default=300, help="Short jobs, for `kills`.")
 @click.option("--kills", "kill_count", type=click.IntRange(1), default=20, help="SIGKILLs of the server.")
-@click.option("--leak-jobs", type=click.IntRange(6), default=300, help="Jobs, for `leaks`.")
+@click.option("--leak-jobs", type=click.IntRange(6), default=2400, help="Jobs, for `leaks`.")
 @click.option("--finished", type=click.IntRange(2), default=5000, help="Finished jobs, for `history`.")
 @click.option("--records", type=click.IntRange(1), default=1_000_000, help="The long run's, for `history`.")
 @click.option("--rounds", type=click.IntRange(2), default=25, help="Pairs of windows, for `watching`.")

@@ -8,7 +8,10 @@ SAMPLES = 6
 
 
 def measure(server: Server, jobs: int) -> Row:
-    """Each job has a run folder of its own, so the cache of charts fills and then has to turn over."""
+    """Each job has a run folder of its own, so the cache of charts fills and then has to turn over.
+
+    Memory rises for the first several hundred jobs, so it takes more than those to tell a leak.
+    """
     template = write_run(server.folder / "template", 20)
     server.start()
     process, samples, done = server.process, [], 0
