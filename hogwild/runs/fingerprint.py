@@ -13,7 +13,7 @@ _IMPORTS = (ast.Import, ast.ImportFrom)
 def fingerprint(content: bytes, *, script: bool = False) -> str:
     """Blind to comments, layout and the version of Python.
 
-    Of a script, only the classes and functions count, with the statements before its last call of `fit` or
+    Of a script, only the classes and functions count, with the statements up to its last call of `fit` or
     `spawn` that they depend on. The keywords of those calls are settings, which are compared elsewhere.
     """
     tree = ast.parse(content)
@@ -31,13 +31,16 @@ def _plain(node: Any) -> Any:
 def _task_part(tree: ast.Module) -> list[ast.stmt]:
     imports = [node for node in ast.walk(tree) if isinstance(node, _IMPORTS)]
     imported = {alias.asname or alias.name.partition(".")[0] for node in imports for alias in node.names}
-    trainings = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and _trains(node, imported)]
+    trainers = {name for node in imports for name in _trainers(node)}
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    trainings = [call for call in calls if ast.unparse(call.func) in trainers]
     for call in trainings:
         call.keywords = []
     statements = [inner for node in tree.body for inner in _parts(node)]
     kept = [node for node in statements if any(isinstance(part, _DEFINITIONS) for part in ast.walk(node))]
-    calling = [node for node in statements if node not in kept and set(ast.walk(node)) & set(trainings)]
-    earlier = statements[: statements.index(calling[-1])] if calling else statements
+    calling = [node for node in statements if set(ast.walk(node)) & set(trainings)]
+    at_top_level = calling and not set(calling) & set(kept)  # A function may be called from any later line.
+    earlier = statements[: statements.index(calling[-1]) + 1] if at_top_level else statements
     needed = {node.name for node in kept if isinstance(node, _DEFINITIONS)}
     fresh = kept
     while fresh:
@@ -47,10 +50,14 @@ def _task_part(tree: ast.Module) -> list[ast.stmt]:
     return [node for node in statements if node in kept]
 
 
-def _trains(call: ast.Call, imported: set[str]) -> bool:
-    """`hogwild.fit(...)` under any alias, and not `scaler.fit(...)`."""
-    *owners, name = ast.unparse(call.func).split(".")
-    return name in ("fit", "spawn") and len(owners) <= 1 and imported.issuperset(owners)
+def _trainers(statement: ast.Import | ast.ImportFrom) -> Iterator[str]:
+    """How `fit` and `spawn` are spelled after this import."""
+    for alias in statement.names:
+        own = alias.asname or alias.name.partition(".")[0]
+        if isinstance(statement, ast.Import) and alias.name.partition(".")[0] == "hogwild":
+            yield from (f"{own}.fit", f"{own}.spawn")
+        elif getattr(statement, "module", None) == "hogwild" and alias.name in ("fit", "spawn"):
+            yield own
 
 
 def _parts(statement: ast.stmt) -> list[ast.stmt]:

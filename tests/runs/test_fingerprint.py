@@ -47,7 +47,8 @@ if __name__ == "__main__":
 )
 def test_a_script_changes_with_what_its_classes_and_functions_depend_on(old, new, counts):
     assert SCRIPT.count(old) == 1
-    before, after = (fingerprint(text.encode(), script=True) for text in (SCRIPT, SCRIPT.replace(old, new)))
+    texts = (f"from hogwild import fit{text}" for text in (SCRIPT, SCRIPT.replace(old, new)))
+    before, after = (fingerprint(text.encode(), script=True) for text in texts)
     assert (before != after) == counts
 
 
@@ -89,3 +90,14 @@ main()
 def test_each_way_to_write_a_name(line, counts):
     before, after = ((TEMPLATE % (each, each)).encode() for each in (line.replace("N", n) for n in "12"))
     assert (fingerprint(before, script=True) != fingerprint(after, script=True)) == counts
+
+
+@pytest.mark.parametrize(
+    "block", ["with lock:", "for seed in seeds:", 'if "__main__" == __name__:', "norm.fit(x)\nif ready:"]
+)
+def test_the_block_around_the_call_counts_and_its_limits_do_not(block):
+    def of(scale, epochs):
+        script = f"import hogwild, norm\ndef step(): return SCALE\n{block}\n SCALE = {scale}\n"
+        return fingerprint(f"{script} hogwild.fit(Own(), epochs={epochs})".encode(), script=True)
+
+    assert of(1, 1) == of(1, 2) != of(2, 1)
