@@ -2,7 +2,7 @@
 
 import difflib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
@@ -45,6 +45,16 @@ def on_task(task: Task) -> None:
         meant = near[0] if near else _ELSEWHERE.get(name)
         if meant not in (None, "context", *defined, *vars(task)):
             log.warning("hogwild does not use %s.%s. Did you mean %r?", type(task).__name__, name, meant)
+
+
+def on_init(task: Task, inherited: Mapping[str, bytes]) -> None:
+    if task.context.config.init and task.context.artifacts and not inherited:
+        log.warning(
+            "%s comes without a run's artifacts, so this run has made its own: %s. If the weights were "
+            "trained with others, give their run folder, or a checkpoint within it, as init.",
+            task.context.config.init,
+            ", ".join(task.context.artifacts),
+        )
 
 
 def on_schedule(task: Task, schedule: Schedule) -> None:

@@ -63,13 +63,6 @@ def begin(task: Task, config: Config, artifacts: Mapping[str, bytes]) -> None:
     seed_everything(derive_seed(config.seed, "prepare"))
     with users_code("prepare()"):
         task.prepare()
-    if config.init and task.context.artifacts and not artifacts:
-        log.warning(
-            "%s comes without a run's artifacts, so this run has made its own: %s. If the weights were "
-            "trained with others, give their run folder, or a checkpoint within it, as init.",
-            config.init,
-            ", ".join(task.context.artifacts),
-        )
 
 
 def load_data(task: Task, method: str) -> Streams:
@@ -95,6 +88,7 @@ def prepare(task: Task, config: Config, sources: Sources, artifacts: Mapping[str
     advice.on_task(task)
     advice.on_schedule(task, config.schedule)
     begin(task, config, artifacts)
+    advice.on_init(task, artifacts)
     prepared = Prepared(task, sources, load_data(task, "train_data"), load_data(task, "val_data"))
     needs = {"eval.patience": config.eval.patience, "eval.target": config.eval.target}
     needs["schedule.kind = 'plateau'"] = config.schedule.kind == "plateau" or None

@@ -126,7 +126,9 @@ class Folder:
 
 def _usual(study: Study) -> dict[str, Any]:
     task = next(iter(study.subjects.values())).task
-    return flatten(Config().stored() | {"mdl": Mdl().model_dump(), "task": options.defaults(type(task))})
+    usual = Config().stored() | {"mdl": Mdl().model_dump(), "task": options.defaults(type(task))}
+    del usual["batch_size"]  # A study without one has full batches.
+    return flatten(usual)
 
 
 def _identity(study: Study) -> dict[str, Any]:

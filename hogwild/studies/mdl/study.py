@@ -14,7 +14,7 @@ from hogwild.config import Config, combine, flatten, read_file, validate
 from hogwild.data.envs import EnvDataset
 from hogwild.data.seeds import derive_seed, seed_everything
 from hogwild.errors import InputError
-from hogwild.launch import build
+from hogwild.launch import advice, build
 from hogwild.launch.blueprint import fit_to_machine, load_initial
 from hogwild.launch.loading import current_sources, load_task, task_name
 from hogwild.rank.scoring import batches
@@ -118,6 +118,7 @@ def load_study(settings: Mapping[str, Any]) -> Study:
     _check_config(config, mdl)
     config = fit_to_machine(config)
     subject, *others = subjects.values()
+    advice.on_init(subject.task, _inherited(config))
     plan = Plan(
         sizes=block_sizes(len(subject.data), given, mdl.block_size, mdl.doubling),
         seeds=range(config.seed, config.seed + mdl.seeds),
@@ -173,8 +174,12 @@ def _check_config(config: Config, mdl: Mdl) -> None:
         raise InputError(f"{mdl.seeds} seeds from {config.seed} go past the last, {2**32 - 1}. Lower --seed.")
 
 
+def _inherited(config: Config) -> dict[str, bytes]:
+    return read_artifacts(Path(config.init).expanduser()) if config.init else {}
+
+
 def _prepare(task: Task, config: Config) -> Subject:
-    build.begin(task, config, read_artifacts(Path(config.init).expanduser()) if config.init else {})
+    build.begin(task, config, _inherited(config))
     seed_everything(derive_seed(config.seed, "train_data"))
     with build.users_code("train_data()"):
         data = task.train_data()

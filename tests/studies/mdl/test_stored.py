@@ -59,3 +59,9 @@ def test_a_key_that_the_study_has_never_heard_of_was_at_its_default(study):
         del manifest["identity"][key]
     (study / "study.json").write_text(json.dumps(manifest))
     assert resume(study)["online_cross_entropy"] == pytest.approx(BITS_PER_EXAMPLE, abs=1e-4)
+
+
+@pytest.mark.parametrize("size", [16, 32])
+def test_full_batches_are_never_mixed_with_drawn_ones(study, size):
+    with pytest.raises(InputError, match=f"batch_size was None and is now {size}"):
+        command("mdl", "--run-dir", study, "--resume", "--workers", 0, "--batch-size", size)
