@@ -82,7 +82,8 @@ def _head(lines: Iterator[Line]) -> list[Line]:
     return head
 
 
-def _fold(name: str) -> str:
+def fold_name(name: str) -> str:
+    """What two spellings of one column's name have in common."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
@@ -105,12 +106,12 @@ class _Wanted:
 
     def find(self, header: Sequence[str]) -> dict[str, list[int]]:
         """For each named column that the header has: the indices of the cells with its name."""
-        folded = [_fold(cell) for cell in header]
+        folded = [fold_name(cell) for cell in header]
         found = {}
         for key, names in self.names.items():
             for name in names:
                 exact = [index for index, cell in enumerate(header) if cell == name]
-                alike = [index for index, cell in enumerate(folded) if cell and cell == _fold(name)]
+                alike = [index for index, cell in enumerate(folded) if cell and cell == fold_name(name)]
                 if exact or alike:
                     found[key] = exact or alike
                     break

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hogwild import InputError
 from hogwild.readers.splits import SPLIT_NAMES
-from hogwild.readers.tables import read_table
+from hogwild.readers.tables import fold_name, read_table
 from hogwild.readers.text import excerpt, line_error, read_lines
 from hogwild.workloads.splits import find_split
 
@@ -73,7 +73,8 @@ def is_table(path: Path, source: str | int | None, target: str | int | None, *, 
     if not (source or target) or name.endswith(tuple(ALIGNED)) or _starts_like_scan(path):
         return False
     head = _head(path, 20)
-    has_header = any(source in re.split(r'\s*[\t,;|"]\s*', line) for line in head[:1])
+    cells = {fold_name(cell) for line in head[:1] for cell in re.split(r"[\t,;|]", line)}
+    has_header = any(isinstance(key, str) and key and fold_name(key) in cells for key in (source, target))
     return need_targets or has_header or all("\t" in line for line in head)
 
 

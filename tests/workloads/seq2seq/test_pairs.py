@@ -61,7 +61,13 @@ def test_a_runs_columns_do_not_cut_plain_text(tmp_path, columns, lines):
 
 @pytest.mark.parametrize(
     ("text", "columns"),
-    [("yes\tja\n", (1, 2)), ('de,"en"\nja,yes\n', ("en", "de")), ("IN: yes OUT: ja\n", (1, 2))],
+    [
+        ("yes\tja\n", (1, 2)),
+        ('de,"en"\nja,yes\n', ("en", "de")),
+        ("IN: yes OUT: ja\n", (1, 2)),
+        ("In English,DE\nyes,ja\n", ("in_english", "de")),
+        ("text;de\nyes;ja\n", (None, "de")),
+    ],
 )
 def test_a_file_to_score_keeps_its_targets_under_any_name(tmp_path, text, columns):
     write(tmp_path, {"test.txt": text})
