@@ -121,7 +121,7 @@ def test_a_tasks_defaults_give_way():
         ("max", "acc val/f1 top5 recall@10 mean_reciprocal_rank rougeL r2"),
         ("max", "f1-score roc-auc mAP@0.5 top-1 mIoU valAcc"),
         ("max", "rank1_accuracy rank_acc f_score fscore f2 f_1 r_squared r_at_10 r5 P@5"),
-        ("min", "loss rmse mean_rank top1_error f_mse r_mae top_rank layer2 valLoss"),
+        ("min", "loss rmse mean_rank top1_error f_mse r_mae top_rank hit_rank r1_penalty layer2 valLoss"),
     ],
 )
 def test_the_direction_of_the_usual_metrics(mode, names):
