@@ -34,7 +34,7 @@ def run_study(workers: int, seeds: int, updates: int) -> tuple[float, str]:
 @click.command(context_settings={"show_default": True})
 @click.option("--workers", type=click.IntRange(min=2), default=2, help="To compare with one.")
 @click.option("--seeds", type=click.IntRange(min=1), default=2, help="Each is four trainings.")
-@click.option("--max-steps", type=click.IntRange(min=1), default=3000, help="Per training.")
+@click.option("--updates", type=click.IntRange(min=1), default=3000, help="Per training.")
 @click.option("--rounds", type=click.IntRange(min=1), default=3)
 @click.option("--first-round", type=click.IntRange(min=0), default=0, help="To add to earlier rounds.")
 @report_options

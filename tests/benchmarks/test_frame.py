@@ -1,3 +1,4 @@
+import inspect
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from benchmarks import charts
+from benchmarks.__main__ import group
 from benchmarks.contenders import comparison, measures
 from benchmarks.frame import MB, PeakPss, Report, interleave, ratio, spread, table, tree_pss
 from hogwild.errors import InputError
@@ -137,3 +139,13 @@ def test_every_chart_is_drawn_from_the_json_alone_and_needs_no_network(tmp_path)
         "mnist_hogwild": 0.2,
         "mnist_hogwild, fused": 0.4,
     }
+
+
+def test_every_command_takes_the_options_that_it_declares():
+    commands = list(filter(None, (group.get_command(None, name) for name in group.list_commands(None))))
+    assert len(commands) > 10
+    while commands:
+        command = commands.pop()
+        commands += getattr(command, "commands", {}).values()
+        names = [parameter.name for parameter in command.params if parameter.expose_value]
+        inspect.signature(command.callback).bind(**dict.fromkeys(names))
