@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -171,7 +172,7 @@ def _order(job: Job, origin: Origin, job_dir: Path) -> dict[str, Any]:
     if command is None:
         # With -P, as with the hogwild-launch script, a file in the job's folder shadows no library.
         command = [origin.python, "-P", "-m", "hogwild", "launch"]
-        command += [str(job_dir / "config.toml")] if (origin.config or "").strip() else []
+        command += [str(job_dir / "config.toml")] if tomllib.loads(origin.config or "") else []
         command += [f"--run-dir={job.run_dir}", f"--workers={job.workers}"]
         command += [f"--gpus={','.join(map(str, range(len(job.gpus))))}"]
         command += [f"--set=compute.threads={job.threads}"]

@@ -104,10 +104,10 @@ def test_a_run_that_would_fail_at_night_fails_now(lab, argument, message):
     assert (message in done.stderr, done.stdout, lab.client.get("/jobs")["total"]) == (True, "", before)
 
 
-def test_a_job_with_no_settings_at_all_trains_the_default_task(lab):
-    job_id = lab.client.post("/jobs", lab.submission({"name": "bare", "config": "", "workers": 0}))["jobs"][
-        0
-    ]["id"]
+@pytest.mark.parametrize("config", ["", "# lr = 0.1\n"])
+def test_a_job_with_no_settings_at_all_trains_the_default_task(lab, config):
+    submission = lab.submission({"name": "bare", "config": config, "workers": 0})
+    job_id = lab.client.post("/jobs", submission)["jobs"][0]["id"]
     until(lambda: lab.job(job_id)["run"] or lab.job(job_id)["ended_at"], 120)
     assert lab.job(job_id)["config"]["task.name"] == "eqa", lab.log(job_id)
 
