@@ -298,8 +298,8 @@ class Config(Table):
             raise ValueError("resume needs the folder of the run. Give it as run_dir (--run-dir)")
         if self.schedule.kind == "inverse_sqrt" and not self.schedule.warmup_steps:
             raise ValueError("schedule.kind = 'inverse_sqrt' decays from schedule.warmup_steps. Set it")
-        known = [*keys(), *Config.model_fields, "code", "data"]
         for key in self.allow_change:
+            known = [*keys(), *Config.model_fields, "code", "data"]
             if key not in known and not key.startswith(_OPEN_TABLES):
                 raise ValueError(f"allow_change names {key!r}, which is not a key. {suggest(key, known)}")
         return self

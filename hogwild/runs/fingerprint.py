@@ -42,10 +42,11 @@ def _task_part(tree: ast.Module) -> list[ast.stmt]:
     at_top_level = calling and not set(calling) & set(kept)  # A function may be called from any later line.
     earlier = statements[: statements.index(calling[-1]) + 1] if at_top_level else statements
     needed = {node.name for node in kept if isinstance(node, _DEFINITIONS)}
+    writes = {node: set(_written(node, imported)) for node in earlier if node not in kept}
     fresh = kept
     while fresh:
         needed |= {name for node in fresh for name in _globals_read(_symbols(node))}
-        fresh = [node for node in earlier if node not in kept and needed & set(_written(node, imported))]
+        fresh = [node for node, names in writes.items() if node not in kept and needed & names]
         kept = kept + fresh
     return [node for node in statements if node in kept]
 

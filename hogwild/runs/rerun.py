@@ -38,16 +38,16 @@ def run_harmlessly(tree: ast.Module, origin: str, names: dict[str, Any]) -> None
     _listen()
     futures = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
     began = time.time()
-    for node in tree.body:
-        code = compile(ast.Module([*futures, node], []), origin, "exec", dont_inherit=True)
-        _started.append(0.0 if isinstance(node, ast.Import | ast.ImportFrom) else began)
-        try:
-            with _native_writers_watched():
+    with _native_writers_watched():
+        for node in tree.body:
+            code = compile(ast.Module([*futures, node], []), origin, "exec", dont_inherit=True)
+            _started.append(0.0 if isinstance(node, ast.Import | ast.ImportFrom) else began)
+            try:
                 exec(code, names)
-        except _WouldDestroy as target:
-            log.warning("Skipped %s, line %d, which would have destroyed %s.", origin, node.lineno, target)
-        finally:
-            _started.pop()
+            except _WouldDestroy as lost:
+                log.warning("Skipped %s, line %d, which would have destroyed %s.", origin, node.lineno, lost)
+            finally:
+                _started.pop()
 
 
 @contextmanager
